@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "moesaic/experts.hpp"
+
+namespace moesaic {
+
+/// A shared expert that has the routed experts' spec, and so runs among them as every token's last choice.
+struct FusedShared {
+  const void* slot = nullptr;
+  std::optional<Tensor> gates{};  ///< float32 [T]; 1 if absent
+};
+
+/// One checked chunk of 1 to limits::kChunkTokens tokens, as both backends take it. Rows of x, out, addend and
+/// unreduced rows are dense and 16-byte aligned; ids, gates and scales have any strides.
+struct ExpertsCall {
+  ExpertsSpec spec;
+  Tensor storage;
+  Input x;
+  int tokens = 0;
+  int top_k = 0;
+  /// Absent: top_k is 1 and every token goes to slot 0.
+  std::optional<Tensor> ids{};
+  std::optional<Tensor> gates{};
+  bool packed_ids = false;
+  std::optional<Tensor> expert_map{};
+  /// If set, rows from *token_count - first_token on choose no expert.
+  const std::int32_t* token_count = nullptr;
+  std::int64_t first_token = 0;
+
+  /// Exactly one of `out` and `unreduced` is set.
+  std::optional<Tensor> out{};
+  /// `gates` and `index` are this chunk's, and contiguous. `rows` is whole; this chunk's start at `first_row`.
+  std::optional<Unreduced> unreduced{};
+  std::int32_t first_row = 0;
+  std::optional<Tensor> addend{};       ///< [T, H] of out's type, added after the last choice
+  std::optional<FusedShared> shared{};  ///< needs top_k < limits::kMaxTopK and no static scales
+
+  Tensor counters;
+  Tensor scratch;
+  std::int32_t* status = nullptr;  ///< set to 1 on an id outside [-1, total_experts], where that is given
+  Launch launch;
+};
+
+}  // namespace moesaic
