@@ -37,10 +37,13 @@ struct ExpertsSpec {
   ActivationKind activation = ActivationKind::silu;
   bool gates_on_input = false;
   int first_expert = 0;
-  int total_experts = 0;  ///< 0 if not given
+  int total_experts = 0;       ///< 0 if not given
+  bool static_scales = false;  ///< FP8 math with the weights' `input_scale`; else the scales are dynamic
 
   /// Checks types and shapes, and reads no tensor's contents.
   static ExpertsSpec of(const ExpertWeights& weights, const ExpertsOptions& options);
+  /// Throws unless this describes a layer that can run. `of` and the constructors do this too.
+  void check() const;
   /// Bytes of packed storage for one expert on this kind of device.
   [[nodiscard]] std::size_t slot_bytes(Device::Kind device) const;
   /// Enough for any call of up to `max_tokens` tokens.
@@ -76,13 +79,17 @@ struct Status {
   bool bad_ids = false;
 };
 
+/// A status word for layers on `device`.
+Buffer allocate_status_word(Device device);
+
 /// The experts of one layer, packed for one device. Copies share the packed storage.
 class Experts {
  public:
   /// Packs into memory of its own, on the weights' device. The weights are not retained.
   explicit Experts(const ExpertWeights& weights, const ExpertsOptions& options = {}, Stream stream = nullptr);
   /// Adopts the caller's uint8 [experts, slot_bytes] storage: packed earlier, or about to be filled by `reload`.
-  /// `status_word` is a zeroed int32 in host memory that the device can write.
+  /// `status_word` is a zeroed int32 in host memory that the device can write; without one, `status` reports nothing.
+  /// Cheap enough to do for each call.
   Experts(const ExpertsSpec& spec, Buffer storage, std::optional<Buffer> status_word = {});
 
   /// out[t] = Σ_j gates[t, j] · expert(x[t]). `out` is 16-bit [T, H] and may be x.
@@ -98,6 +105,10 @@ class Experts {
   void set_activation(const Activation& activation, Stream stream = nullptr);
   /// Writes the weights back in their plain layout, exactly as they came.
   void unpack(const ExpertWeights& weights, Stream stream = nullptr) const;
+  /// The same, into new memory on the layer's device. Biases come as float32, and input scales as [experts].
+  [[nodiscard]] OwnedWeights unpack(Stream stream = nullptr) const;
+  /// Reads α, β and the limit back, in the shortest form that describes them.
+  [[nodiscard]] Activation activation(Stream stream = nullptr) const;
 
   [[nodiscard]] std::size_t workspace_bytes(std::int64_t max_tokens, int top_k) const;
   /// Reports and clears, without waiting for the device.

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -17,7 +18,21 @@ using Stream = CUstream_st*;
 
 enum class DType : std::uint8_t { bf16, fp16, fp32, e4m3, e8m0, u8, i8, i32, i64 };
 
-std::size_t size_of(DType dtype);
+constexpr std::size_t size_of(DType dtype) {
+  switch (dtype) {
+    case DType::i64:
+      return 8;
+    case DType::fp32:
+    case DType::i32:
+      return 4;
+    case DType::bf16:
+    case DType::fp16:
+      return 2;
+    default:
+      return 1;
+  }
+}
+
 std::string_view name_of(DType dtype);
 
 struct Device {
@@ -51,8 +66,13 @@ struct Tensor {
 
   /// A row-major view.
   static Tensor of(const void* data, DType dtype, Device device, std::initializer_list<std::int64_t> shape);
+  static Tensor of(const void* data, DType dtype, Device device, std::span<const std::int64_t> shape);
 
+  /// The first `rank` entries of `shape`.
+  [[nodiscard]] std::span<const std::int64_t> sizes() const { return {shape.data(), static_cast<std::size_t>(rank)}; }
   [[nodiscard]] std::int64_t count() const;
+  /// Of the elements alone, without any gaps between them.
+  [[nodiscard]] std::size_t bytes() const { return static_cast<std::size_t>(count()) * size_of(dtype); }
   [[nodiscard]] bool is_contiguous() const;
   /// `length` entries along `dim`, from `start`, `step` apart.
   [[nodiscard]] Tensor slice(int dim, std::int64_t start, std::int64_t length, std::int64_t step = 1) const;
@@ -65,10 +85,26 @@ struct Tensor {
 struct Buffer : Tensor {
   std::shared_ptr<void> owner;
 
-  /// Row-major, uninitialised, aligned to 256 bytes.
+  /// Row-major and uninitialised.
   static Buffer allocate(DType dtype, Device device, std::initializer_list<std::int64_t> shape);
+  static Buffer allocate(DType dtype, Device device, std::span<const std::int64_t> shape);
   /// A row-major copy of `source` on `device`.
   static Buffer copy_of(const Tensor& source, Device device, Stream stream = nullptr);
+};
+
+/// Returns memory aligned to 256 bytes on a GPU and to 64 on the host, or throws.
+using Allocator = std::shared_ptr<void> (*)(Device device, std::size_t bytes);
+
+/// While it lives, every Buffer that this thread allocates comes from `allocator`, the library's own included.
+class AllocatorScope {
+ public:
+  explicit AllocatorScope(Allocator allocator);
+  ~AllocatorScope();
+  AllocatorScope(const AllocatorScope&) = delete;
+  AllocatorScope& operator=(const AllocatorScope&) = delete;
+
+ private:
+  Allocator previous_;
 };
 
 /// Copies between views of one shape and type, on any devices, with any strides. Host memory is free to use on return.

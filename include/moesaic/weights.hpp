@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "moesaic/tensor.hpp"
 
@@ -26,13 +27,19 @@ struct Weights {
   std::optional<Tensor> global_scale{};  ///< nvfp4: float32 [E]
   std::optional<Tensor> zero_point{};    ///< int4: uint8, shaped as `scale`; 8 if absent
   std::optional<Tensor> bias{};          ///< [E, outputs]
-  std::optional<Tensor> input_scale{};   ///< float32: static FP8 scales of the input, of which the largest is used
+  /// float32, any shape: static FP8 scales of the input, of which the largest is used. 16-bit math does not need them.
+  std::optional<Tensor> input_scale{};
 };
 
 struct ExpertWeights {
   std::optional<Weights> gate;  ///< absent if the activation is not gated
   Weights up;
   Weights down;
+};
+
+/// Weights together with the memory behind them.
+struct OwnedWeights : ExpertWeights {
+  std::vector<Buffer> buffers{};  ///< one for each tensor, at the same address
 };
 
 /// How activations that are already quantised are stored.
