@@ -1,6 +1,5 @@
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <vector>
 
@@ -9,14 +8,14 @@
 
 /// Quantising and sharding, on either device. Each operation comes in three forms:
 ///  - `..._layout` checks the arguments and describes the result: row-major tensors whose `data` is null;
-///  - one writes into the caller's tensors of those types and shapes, with any strides, and allocates nothing;
+///  - one writes into the caller's contiguous tensors of those types and shapes, and allocates nothing;
 ///  - one allocates its result.
 namespace moesaic {
 
-/// Views together with a share in the memory behind them.
+/// Views together with the memory behind them.
 template <class Views>
 struct Owned : Views {
-  std::vector<std::shared_ptr<void>> owners{};
+  std::vector<Buffer> buffers{};  ///< one for each tensor, at the same address
 };
 
 struct QuantizeOptions {
@@ -57,6 +56,6 @@ struct Shard {
 /// outputs sum to the whole layer's, so only rank 0 has the down bias.
 ExpertWeights sharded_layout(const ExpertWeights& weights, Shard part);
 void shard(const ExpertWeights& weights, Shard part, const ExpertWeights& out, Stream stream = nullptr);
-Owned<ExpertWeights> shard(const ExpertWeights& weights, Shard part, Stream stream = nullptr);
+OwnedWeights shard(const ExpertWeights& weights, Shard part, Stream stream = nullptr);
 
 }  // namespace moesaic

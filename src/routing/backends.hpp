@@ -24,6 +24,8 @@ void choose(const Selection& selection, const ChoiceTensors& out, const Launch& 
 
 /// Loads every routing kernel on the current device, the first time it is called for that device.
 void prepare(Device device);
+/// The part of `prepare` that concerns `choose`.
+void load_choose_kernels();
 
 }  // namespace gpu
 }  // namespace moesaic::routing

@@ -31,7 +31,8 @@ void check_groups(const Groups& groups, std::int64_t experts, int top_k) {
 void check_table(const Router& router, Device device) {
   const Tensor& table = router.table.value();
   require(!router.bias, "a router with a table takes no bias: the table alone chooses");
-  require(!router.groups || router.groups->count <= 1, "a router with a table takes no groups: the table alone chooses");
+  require(!router.groups || router.groups->count <= 1,
+          "a router with a table takes no groups: the table alone chooses");
   expect_dtype("table", table, {DType::i32, DType::i64});
   expect_shape("table", table, {kAnySize, router.top_k});
   require(table.shape[0] > 0, "table has 0 rows, but needs one for each token id");

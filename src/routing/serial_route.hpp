@@ -12,7 +12,8 @@ namespace moesaic::routing {
 struct SerialScratch {
   std::array<Key, limits::kMaxExperts> expert_keys;
   std::array<Key, limits::kMaxExperts> group_keys;
-  std::array<Choice, limits::kMaxTopK> choices;
+  std::array<int, limits::kMaxTopK> ids;
+  std::array<float, limits::kMaxTopK> scores;
 };
 
 inline constexpr int kFirstPlace = -1;
@@ -81,13 +82,13 @@ MOESAIC_SHARED void route_serially(const Selection& selection, std::int64_t row,
   float total = 0.0F;
   for (int slot = 0, id = kFirstPlace; slot < selection.top_k; ++slot) {
     id = selection.has_table() ? look_up(selection, row, slot) : next_best(keys, selection.experts, id);
-    const float score = id == kNoExpert ? 0.0F : score_of(selection.score, selection.logit(row, id), softmax);
-    scratch.choices[slot] = {id, score};
-    total += score;
+    scratch.ids[slot] = id;
+    scratch.scores[slot] = id == kNoExpert ? 0.0F : score_of(selection.score, selection.logit(row, id), softmax);
+    total += scratch.scores[slot];
   }
   for (int slot = 0; slot < selection.top_k; ++slot) {
-    const auto [id, score] = scratch.choices[slot];
-    out.store(row, slot, id == kNoExpert ? Choice{} : Choice{id, gate_of(selection, score, total)});
+    const int id = scratch.ids[slot];
+    out.store(row, slot, id == kNoExpert ? Choice{} : Choice{id, gate_of(selection, scratch.scores[slot], total)});
   }
 }
 

@@ -3,7 +3,9 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "hopper/ptx/grid.cuh"
 #include "routing/lane_map.hpp"
+#include "routing/prefetch.cuh"
 #include "routing/selection.hpp"
 
 /// One warp routes one token from registers, as `route_serially` defines it. Each lane sorts its own keys once; a
@@ -11,11 +13,11 @@
 namespace moesaic::routing {
 namespace warp {
 
-inline constexpr unsigned kAll = ~0U;
+using ptx::kWholeWarp;
 
 __device__ __forceinline__ float sum(float value) {
 #pragma unroll
-  for (int distance = kLanes / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kAll, value, distance);
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kWholeWarp, value, distance);
   return value;
 }
 
@@ -65,7 +67,7 @@ __device__ __forceinline__ SoftmaxRow softmax_of_row(const Selection& selection,
   float largest = logits[0];
 #pragma unroll
   for (int i = 1; i < kCount; ++i) largest = fmaxf(largest, logits[i]);
-  largest = value_of(__reduce_max_sync(kAll, key_of(largest)));
+  largest = value_of(__reduce_max_sync(kWholeWarp, key_of(largest)));
   if (!selection.needs_softmax_total()) return {largest};
   float total = 0.0F;
 #pragma unroll
@@ -115,8 +117,8 @@ __device__ __forceinline__ void sort_descending(Key* keys) {
 __device__ __forceinline__ bool group_is_kept(const Groups& groups, const LaneMap& map, int lane, Key best,
                                               Key second) {
   for (int distance = 1; distance < 1 << map.group_shift; distance *= 2) {
-    Key other_best = __shfl_xor_sync(kAll, best, distance);
-    second = max(second, __shfl_xor_sync(kAll, second, distance));
+    Key other_best = __shfl_xor_sync(kWholeWarp, best, distance);
+    second = max(second, __shfl_xor_sync(kWholeWarp, second, distance));
     order(best, other_best);
     second = max(second, other_best);
   }
@@ -124,7 +126,7 @@ __device__ __forceinline__ bool group_is_kept(const Groups& groups, const LaneMa
   int place = 0;
 #pragma unroll 8
   for (int group = 0; group < groups.count; ++group) {
-    const Key other = __shfl_sync(kAll, own, group << map.group_shift);
+    const Key other = __shfl_sync(kWholeWarp, own, group << map.group_shift);
     place += other > own || (other == own && group < lane >> map.group_shift);
   }
   return place < groups.keep;
@@ -140,13 +142,13 @@ __device__ __forceinline__ int select(const Selection& selection, const LaneMap&
   sort_descending<kCount>(queue);
   if (selection.has_groups() && !group_is_kept(selection.groups, map, lane, queue[0], queue[1])) queue[0] = kRuledOut;
 
-  const unsigned up_to_here = kAll >> (kLanes - 1 - lane);
+  const unsigned up_to_here = kWholeWarp >> (kLanes - 1 - lane);
   Key chosen = kRuledOut;
   unsigned holders = 1;
 #pragma unroll 2
   for (int place = 0; place < selection.top_k; ++place) {
-    const Key best = __reduce_max_sync(kAll, queue[0]);
-    const unsigned tied = __ballot_sync(kAll, queue[0] == best);
+    const Key best = __reduce_max_sync(kWholeWarp, queue[0]);
+    const unsigned tied = __ballot_sync(kWholeWarp, queue[0] == best);
     if (lane == place) {
       chosen = best;
       holders = tied;
@@ -161,19 +163,25 @@ __device__ __forceinline__ int select(const Selection& selection, const LaneMap&
   const int winner = __ffs(static_cast<int>(holders)) - 1;
   unsigned matches = 0;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) matches |= __shfl_sync(kAll, keys[i], winner) == chosen ? 1U << i : 0U;
+  for (int i = 0; i < kCount; ++i) matches |= __shfl_sync(kWholeWarp, keys[i], winner) == chosen ? 1U << i : 0U;
   // Equal keys of one run fill consecutive places, and each skips the matches of those before it.
-  const bool new_key = __shfl_up_sync(kAll, chosen, 1) != chosen;
-  const bool new_winner = __shfl_up_sync(kAll, winner, 1) != winner;
-  const unsigned starts = __ballot_sync(kAll, lane == 0 || lane >= selection.top_k || new_key || new_winner);
+  const bool new_key = __shfl_up_sync(kWholeWarp, chosen, 1) != chosen;
+  const bool new_winner = __shfl_up_sync(kWholeWarp, winner, 1) != winner;
+  const unsigned starts = __ballot_sync(kWholeWarp, lane == 0 || lane >= selection.top_k || new_key || new_winner);
 #pragma unroll 1
   for (int place = kLanes - 1 - __clz(static_cast<int>(starts & up_to_here)); place < lane; ++place) {
     matches &= matches - 1;
   }
-  return __shfl_sync(kAll, run.first, winner) + __ffs(static_cast<int>(matches)) - 1;
+  return __shfl_sync(kWholeWarp, run.first, winner) + __ffs(static_cast<int>(matches)) - 1;
 }
 
 }  // namespace warp
+
+/// Called by a whole warp, before it waits for the previous kernel.
+__device__ __forceinline__ void prefetch_bias(const Selection& selection, int lane) {
+  constexpr int kPerSector = 32 / sizeof(float);
+  for (int e = lane * kPerSector; e < selection.experts; e += kLanes * kPerSector) prefetch_element(selection.bias, e);
+}
 
 /// Called by a whole warp. Lane j < top_k returns choice j, and the others no expert. kCount is 4, 8, 16 or 32, and at
 /// least `map.per_lane`; it costs about 2·kCount + 20 registers.

@@ -1,0 +1,176 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "hopper/ptx/barrier.cuh"
+#include "hopper/ptx/copy.cuh"
+#include "hopper/ptx/grid.cuh"
+#include "hopper/ptx/wgmma.cuh"
+#include "routing/lane_map.hpp"
+#include "routing/logits_plan.hpp"
+#include "routing/prefetch.cuh"
+
+/// Logits for few tokens, where only latency counts. Every segment of a tile is multiplied at once, each by one warp
+/// of a cluster, and sent to the block that adds up that token: token t belongs to block t mod 8.
+namespace moesaic::routing::gpu::spread {
+
+inline constexpr int kElementBytes = 2;
+inline constexpr int kChunkBytes = 16;
+inline constexpr int kSegmentBytes = kSegment * kElementBytes;
+/// One more chunk moves each row to other banks.
+inline constexpr int kPitch = kSegmentBytes + kChunkBytes;
+inline constexpr int kSteps = kSegment / 16;
+inline constexpr int kTokensPerMma = 8;
+static_assert(kTokensPerMma == Spread::kCluster, "column j of every product goes to block j");
+
+/// A warp stages its segment of the weights' rows, and then of the tokens'.
+constexpr std::size_t staging_bytes(int warps, int tokens) {
+  return static_cast<std::size_t>(warps) * (Spread::kOutputs + tokens) * kPitch;
+}
+
+struct Inbox {
+  /// Outputs r and r + 8, which one thread holds, are neighbours here.
+  alignas(8) float sums[Spread::kTokens / kTokensPerMma][Spread::kMaxSegments][Spread::kOutputs];
+  ptx::Barrier full;
+
+  static __device__ int output_at(int place) { return place / 2 + place % 2 * 8; }
+};
+
+__device__ __forceinline__ ptx::Fragment load_matrices(const char* row) {
+  ptx::Fragment f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f.registers[0]), "=r"(f.registers[1]), "=r"(f.registers[2]), "=r"(f.registers[3])
+               : "r"(ptx::shared_address(row))
+               : "memory");
+  return f;
+}
+
+template <DType kType>
+__device__ __forceinline__ void multiply_add(float (&d)[4], const ptx::Fragment& a, const std::uint32_t* b) {
+  static constexpr char kBf16[] = "bf16";
+  static constexpr char kFp16[] = "f16";
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.%10.%10.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+      "%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a.registers[0]), "r"(a.registers[1]), "r"(a.registers[2]), "r"(a.registers[3]), "r"(b[0]), "r"(b[1]),
+        "C"(kType == DType::bf16 ? kBf16 : kFp16));
+}
+
+/// Stores to the same place in another block's inbox, and counts the bytes on its barrier.
+__device__ __forceinline__ void send(Inbox& inbox, int block, const float* place, float first, float second) {
+  asm volatile(
+      "{.reg .b32 place, full; mapa.shared::cluster.u32 place, %0, %2; mapa.shared::cluster.u32 full, %1, %2;"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [place], {%3, %4}, [full];}" ::"r"(
+          ptx::shared_address(place)),
+      "r"(ptx::shared_address(&inbox.full)), "r"(block), "f"(first), "f"(second)
+      : "memory");
+}
+
+/// Eight lanes copy one row's segment, of which `bytes` exist. The rest is zeros.
+__device__ __forceinline__ void stage_row(char* target, const char* source, int bytes) {
+#pragma unroll
+  for (int line = 0; line < kSegmentBytes; line += 8 * kChunkBytes) {
+    const int offset = line + ptx::lane() % 8 * kChunkBytes;
+    ptx::copy_async_16(target + offset, source + (offset < bytes ? offset : 0), offset < bytes);
+  }
+}
+
+template <DType kType>
+__device__ __forceinline__ void multiply_and_send(const char* staging, int tokens, int segment, Inbox& inbox) {
+  const int lane = ptx::lane();
+  ptx::Fragment weights[kSteps];
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    weights[step] = load_matrices(staging + lane % 16 * kPitch + (2 * step + lane / 16) * kChunkBytes);
+  }
+#pragma unroll 1
+  for (int first = 0; first < tokens; first += kTokensPerMma) {
+    const char* const x = staging + (Spread::kOutputs + min(first + lane % 8, tokens - 1)) * kPitch;
+    float sums[4] = {};
+#pragma unroll
+    for (int step = 0; step < kSteps; step += 2) {
+      const ptx::Fragment two_steps = load_matrices(x + (2 * step + lane / 8) * kChunkBytes);
+      multiply_add<kType>(sums, weights[step], two_steps.registers);
+      multiply_add<kType>(sums, weights[step + 1], two_steps.registers + 2);
+    }
+    const float* const place = &inbox.sums[first / kTokensPerMma][segment][lane / 4 * 2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int column = lane % 4 * 2 + i;
+      if (first + column < tokens) send(inbox, column, place, sums[i], sums[2 + i]);
+    }
+  }
+}
+
+/// The grid is (block in the cluster, tile of outputs, tile of tokens).
+template <DType kType>
+__global__ __launch_bounds__(Spread::kMaxWarps* kLanes) void kernel(const __grid_constant__ LogitsCall call) {
+  __shared__ Inbox inbox;
+  extern __shared__ __align__(kChunkBytes) char all_staging[];
+  ptx::allow_next_kernel();
+
+  const int block = static_cast<int>(blockIdx.x);
+  const int thread = static_cast<int>(threadIdx.x);
+  const int first_output = static_cast<int>(blockIdx.y) * Spread::kOutputs;
+  const int first_token = static_cast<int>(blockIdx.z) * Spread::kTokens;
+  const int tokens = min(Spread::kTokens, call.tokens - first_token);
+  const int own_tokens = ceil_div(tokens - block, Spread::kCluster);
+  const int own_output = first_output + Inbox::output_at(thread % Spread::kOutputs);
+  const int segments = ceil_div(call.hidden, kSegment);
+  const int segment = ptx::warp() * Spread::kCluster + block;
+  const int start = segment * kSegmentBytes;
+  const int bytes = min(kSegmentBytes, call.hidden * kElementBytes - start);
+  char* const staging = all_staging + staging_bytes(ptx::warp(), tokens);
+
+  constexpr int kRowsAtOnce = kLanes / 8;
+  const int row = ptx::lane() / 8;
+  const char* weights[Spread::kOutputs / kRowsAtOnce];
+#pragma unroll
+  for (int i = 0; i < Spread::kOutputs / kRowsAtOnce; ++i) {
+    weights[i] = call.weights_of(min(first_output + i * kRowsAtOnce + row, call.outputs() - 1)).data + start;
+    if (segment < segments && ptx::lane() % 8 == 0) prefetch_bytes(weights[i], bytes);
+  }
+  if (own_output < call.experts) prefetch_element(call.bias, own_output);
+
+  if (thread == 0) {
+    inbox.full.init(1);
+    inbox.full.arrive_expecting(own_tokens * segments * Spread::kOutputs * sizeof(float));
+    cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
+  }
+  __syncthreads();
+  cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
+  cuda::ptx::barrier_cluster_wait();
+  ptx::wait_for_previous_kernel();
+
+  if (segment < segments) {
+#pragma unroll
+    for (int i = 0; i < Spread::kOutputs / kRowsAtOnce; ++i) {
+      stage_row(staging + (i * kRowsAtOnce + row) * kPitch, weights[i], bytes);
+    }
+    for (int t = row; t < tokens; t += kRowsAtOnce) {
+      stage_row(staging + (Spread::kOutputs + t) * kPitch, Row::of(call.x, first_token + t).data + start, bytes);
+    }
+  }
+  const float bias = call.bias_of(own_output);
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncwarp();
+  if (segment < segments) multiply_and_send<kType>(staging, tokens, segment, inbox);
+
+  // A block that is sent anything stays until it has all arrived.
+  for (int own = thread / Spread::kOutputs; own < own_tokens; own += static_cast<int>(blockDim.x) / Spread::kOutputs) {
+    while (
+        !cuda::ptx::mbarrier_try_wait_parity(cuda::ptx::sem_acquire, cuda::ptx::scope_cluster, &inbox.full.state, 0)) {
+    }
+    float total = 0.0F;
+#pragma unroll
+    for (int s = 0; s < Spread::kMaxSegments; ++s) {
+      if (s < segments) total += inbox.sums[own][s][thread % Spread::kOutputs];
+    }
+    if (own_output < call.outputs()) call.store(first_token + own * Spread::kCluster + block, own_output, total + bias);
+  }
+}
+
+}  // namespace moesaic::routing::gpu::spread
