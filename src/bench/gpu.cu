@@ -1,0 +1,119 @@
+#include "bench/gpu.hpp"
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <memory>
+#include <type_traits>
+
+#include "core/cuda.hpp"
+
+namespace moesaic::bench::gpu {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kLanes = 32;
+constexpr std::int64_t kMaxBlocks = 1 << 16;
+
+template <class Job>
+__global__ void thread_per_item(Job job) {
+  const std::int64_t step = std::int64_t{gridDim.x} * kThreads;
+  for (std::int64_t index = std::int64_t{blockIdx.x} * kThreads + threadIdx.x; index < job.size; index += step) {
+    job(index);
+  }
+}
+
+__global__ void warp_per_item(Multiply job) {
+  constexpr int kWarps = kThreads / kLanes;
+  const int lane = threadIdx.x % kLanes;
+  const std::int64_t step = std::int64_t{gridDim.x} * kWarps;
+  for (std::int64_t index = std::int64_t{blockIdx.x} * kWarps + threadIdx.x / kLanes; index < job.size; index += step) {
+    float sum = job.partial_sum(index, lane, kLanes);
+    for (int distance = kLanes / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0U, sum, distance);
+    if (lane == 0) job.out[index] = sum;
+  }
+}
+
+constexpr int kLoadsPerThread = 8;
+__device__ unsigned sink;
+
+__global__ void __launch_bounds__(kThreads) read_all(const uint4* data) {
+  const uint4* mine = data + std::size_t{blockIdx.x} * kThreads * kLoadsPerThread + threadIdx.x;
+  unsigned bits = 0;
+#pragma unroll
+  for (int load = 0; load < kLoadsPerThread; ++load) {
+    const uint4 value = __ldg(mine + load * kThreads);
+    bits ^= value.x ^ value.y ^ value.z ^ value.w;
+  }
+  if (bits == 0x5EED5EED) sink = bits;  // a use that almost never happens keeps the loads
+}
+
+}  // namespace
+
+template <class Job>
+void run(const Job& job) {
+  const auto blocks = [](std::int64_t threads) {
+    return static_cast<unsigned>(std::clamp<std::int64_t>(ceil_div<std::int64_t>(threads, kThreads), 1, kMaxBlocks));
+  };
+  if constexpr (std::is_same_v<Job, Multiply>) {
+    warp_per_item<<<blocks(job.size * kLanes), kThreads>>>(job);
+  } else {
+    thread_per_item<<<blocks(job.size), kThreads>>>(job);
+  }
+  check_cuda(cudaGetLastError(), "launch a bench kernel");
+}
+
+template void run(const Fill&);
+template void run(const DrawRouting&);
+template void run(const Gather&);
+template void run(const Multiply&);
+
+Stream stream() { return cudaStreamPerThread; }
+
+std::function<void()> capture(const std::function<void()>& enqueue) {
+  check_cuda(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal), "start a graph capture");
+  cudaGraph_t graph = nullptr;
+  try {
+    enqueue();
+  } catch (...) {
+    if (cudaStreamEndCapture(stream(), &graph) == cudaSuccess) cudaGraphDestroy(graph);
+    cudaGetLastError();
+    throw;
+  }
+  check_cuda(cudaStreamEndCapture(stream(), &graph), "capture a graph");
+  const std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> captured(graph, cudaGraphDestroy);
+  cudaGraphExec_t executable = nullptr;
+  check_cuda(cudaGraphInstantiate(&executable, graph), "instantiate a graph");
+  return [owner = std::shared_ptr<CUgraphExec_st>(executable, cudaGraphExecDestroy)] {
+    check_cuda(cudaGraphLaunch(owner.get(), stream()), "replay a graph");
+  };
+}
+
+std::vector<double> time_replays(const std::function<void()>& replay, int count) {
+  std::vector<std::shared_ptr<CUevent_st>> marks;
+  for (int index = 0; index <= count; ++index) {
+    cudaEvent_t mark = nullptr;
+    check_cuda(cudaEventCreate(&mark), "create an event");
+    marks.emplace_back(mark, cudaEventDestroy);
+  }
+  for (const auto& mark : marks) {  // the first replay only warms up
+    replay();
+    check_cuda(cudaEventRecord(mark.get(), stream()), "record an event");
+  }
+  check_cuda(cudaStreamSynchronize(stream()), "run a graph");
+  std::vector<double> times;
+  for (int index = 0; index < count; ++index) {
+    float milliseconds = 0;
+    check_cuda(cudaEventElapsedTime(&milliseconds, marks[index].get(), marks[index + 1].get()), "read an event");
+    times.push_back(milliseconds * 1e3);
+  }
+  return times;
+}
+
+void stream_through(const void* data, std::size_t bytes) {
+  const auto blocks = static_cast<unsigned>(bytes / (sizeof(uint4) * kThreads * kLoadsPerThread));
+  read_all<<<blocks, kThreads, 0, stream()>>>(static_cast<const uint4*>(data));
+  check_cuda(cudaGetLastError(), "launch the streaming kernel");
+}
+
+}  // namespace moesaic::bench::gpu

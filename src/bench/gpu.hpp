@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <vector>
+
+#include "bench/jobs.hpp"
+
+/// The parts of the bench that need CUDA. Their device is current.
+namespace moesaic::bench::gpu {
+
+/// Runs a job of jobs.hpp on the default stream.
+template <class Job>
+void run(const Job& job);
+
+/// A stream that can be captured, and that keeps its order with the default stream.
+Stream stream();
+
+/// Captures what `enqueue` puts on `stream()`, and returns a function that replays it there.
+std::function<void()> capture(const std::function<void()>& enqueue);
+
+/// The device's time for each of `count` replays in a row, in microseconds.
+std::vector<double> time_replays(const std::function<void()>& replay, int count);
+
+/// Reads every byte once on `stream()`. Their number is a multiple of 64 KiB.
+void stream_through(const void* data, std::size_t bytes);
+
+}  // namespace moesaic::bench::gpu

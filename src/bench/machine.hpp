@@ -1,0 +1,52 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+
+#include "bench/gpu.hpp"
+#include "core/cuda.hpp"
+#include "core/parallel_for.hpp"
+
+/// Running and timing work, alike on both devices.
+namespace moesaic::bench {
+
+inline constexpr int kSamples = 7;
+
+/// Runs a job of jobs.hpp to its end.
+template <class Job>
+void run(Device device, const Job& job) {
+  if (device.is_cuda()) {
+    const DeviceGuard guard(device);
+    if constexpr (kHasCuda) gpu::run(job);
+    synchronize(device);
+    return;
+  }
+  constexpr std::int64_t kBatch = 1024;
+  parallel_for(ceil_div(job.size, kBatch), [&](std::int64_t batch) {
+    for (std::int64_t index = batch * kBatch; index < std::min(job.size, (batch + 1) * kBatch); ++index) job(index);
+  });
+}
+
+/// The stream that timed work goes to.
+Stream timing_stream(Device device);
+
+/// Work that is run again and again: a captured graph on a GPU, the function itself on the CPU. Its device is current.
+class Replay {
+ public:
+  /// `enqueue` uses `timing_stream`.
+  Replay(Device device, const std::function<void()>& enqueue);
+
+  void run() const;
+  /// The median of so many runs, after one that warms up.
+  [[nodiscard]] double median_us(int samples = kSamples) const;
+
+ private:
+  Device device_;
+  std::function<void()> replay_;
+};
+
+/// By the host's clock.
+double elapsed_us(const std::function<void()>& work);
+double median_of(const std::function<double()>& sample, int samples = kSamples);
+
+}  // namespace moesaic::bench
