@@ -1,0 +1,20 @@
+find_package(CLI11 2.1 REQUIRED)
+
+# The peers' figures travel inside the program.
+set(peers_file ${PROJECT_SOURCE_DIR}/bench/peers.csv)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${peers_file})
+file(READ ${peers_file} peers)
+file(CONFIGURE OUTPUT peers.inc CONTENT "R\"csv(@peers@)csv\"\n" @ONLY)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS *.cpp)
+add_executable(moesaic_cli ${cli_sources})
+set_target_properties(moesaic_cli PROPERTIES OUTPUT_NAME moesaic RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_include_directories(moesaic_cli PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(moesaic_cli PRIVATE moesaic_internal CLI11::CLI11)
+# Parsing and printing take the optimiser far longer than they take to run.
+target_compile_options(moesaic_cli PRIVATE -O1)
+install(TARGETS moesaic_cli)
+
+if(TARGET moesaic_tests)
+  add_dependencies(moesaic_tests moesaic_cli)
+endif()
