@@ -2,10 +2,8 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -43,7 +41,6 @@ struct LayerInfo {
   ExpertsSpec experts{};
   std::optional<ExpertsSpec> shared{};
   bool shared_gate = false;
-  bool static_scales = false;  ///< the routed experts' FP8 math uses the checkpoint's activation scales
   /// Of the block's tensors in the files. 0 where the files are not at hand and the rest comes from config.json alone.
   std::uint64_t bytes = 0;
   /// Why the block cannot be loaded from here; empty if it can, as far as headers show.
@@ -58,15 +55,11 @@ struct ModelInfo {
   std::vector<LayerInfo> layers{};  ///< the MoE blocks in order, then the draft ones
 };
 
-/// Returns row-major memory aligned to 256 bytes, as `Buffer::allocate` does.
-using Allocator = std::function<Buffer(DType dtype, Device device, std::span<const std::int64_t> shape)>;
-
 struct LoadOptions {
   Device device = Device::cpu();
-  /// For the routed experts. If absent: FP8 where the checkpoint declares FP8 activations, else the format's default.
+  /// For the routed experts, and a shared one of their format. If absent, the format's default, except that 4-bit
+  /// weights use FP8 where the checkpoint declares it. Naming one also lets float32 weights be rounded to 16 bits.
   std::optional<Math> math{};
-  /// Makes every Buffer of the Block, which keeps its `owner`. `Buffer::allocate` if empty.
-  Allocator allocate{};
   Stream stream = nullptr;
 };
 
@@ -87,7 +80,8 @@ class Checkpoint {
   /// The weight files that `load` will open, relative to the folder, whether or not they are there yet.
   [[nodiscard]] std::vector<std::string> files(LayerId layer) const;
 
-  /// Packs straight from the mapped files, and returns when the block is ready on any stream.
+  /// Packs straight from the mapped files, and returns when the block is ready on any stream. An
+  /// `AllocatorScope` decides where its memory comes from.
   [[nodiscard]] Block load(LayerId layer, const LoadOptions& options = {}) const;
 
  private:

@@ -35,6 +35,8 @@ class SafetensorsFile {
   [[nodiscard]] const StoredTensor* find(std::string_view name) const;
   /// A read-only host view that keeps the mapping alive, or a copy if the file holds the tensor unaligned.
   [[nodiscard]] Buffer read(std::string_view name) const;
+  /// The bytes where they lie, which may be unaligned. Valid while this object lives; touches none of them.
+  [[nodiscard]] Tensor view(std::string_view name) const;
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 

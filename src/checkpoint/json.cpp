@@ -1,0 +1,204 @@
+#include "checkpoint/json.hpp"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/files.hpp"
+#include "core/check.hpp"
+#include "moesaic/checkpoint.hpp"
+#include "moesaic/safetensors.hpp"
+
+namespace moesaic {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+/// Enough of a piece of a file to recognise it.
+std::string excerpt(std::string_view text) {
+  constexpr std::size_t kLength = 200;
+  return printable(text.substr(0, kLength)) + (text.size() > kLength ? "..." : "");
+}
+
+class Scanner {
+ public:
+  Scanner(const fs::path& file, const JsonVisitor& visit) : file_(file), visit_(visit) {}
+
+  bool null() { return report(JsonOther{}); }
+  bool boolean(bool /*value*/) { return report(JsonOther{}); }
+  bool number_integer(std::int64_t /*value*/) { return report(JsonOther{}); }
+  bool number_float(double /*value*/, const std::string& /*text*/) { return report(JsonOther{}); }
+  bool binary(const json::binary_t& /*value*/) { return report(JsonOther{}); }
+  bool number_unsigned(std::uint64_t value) { return report(value); }
+  bool string(const std::string& value) { return report(std::string_view(value)); }
+  bool start_object(std::size_t /*size*/) { return open(); }
+  bool start_array(std::size_t /*size*/) { return open(); }
+  bool end_object() { return close(); }
+  bool end_array() { return close(); }
+
+  bool key(const std::string& key) {
+    keys_[depth_ - 1] = key;
+    return true;
+  }
+
+  bool parse_error(std::size_t /*position*/, const std::string& /*token*/, const json::exception& error) {
+    const std::string_view text = error.what();
+    fail("{} is not valid JSON: {}", shown(file_), excerpt(text.substr(text.find("] ") + 2)));
+  }
+
+ private:
+  bool report(const JsonItem& item) {
+    visit_({keys_.data(), depth_}, item);
+    return true;
+  }
+
+  bool open() {
+    if (depth_ == keys_.size()) fail("{} nests deeper than the limit of {} levels", shown(file_), keys_.size());
+    report(JsonOpening{});
+    keys_[depth_++].clear();
+    return true;
+  }
+
+  bool close() {
+    --depth_;
+    return true;
+  }
+
+  const fs::path& file_;
+  const JsonVisitor& visit_;
+  std::array<std::string, limits::kMaxJsonDepth> keys_;
+  std::size_t depth_ = 0;
+};
+
+struct SpecialFloat {
+  std::string_view name;
+  float value;
+};
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr std::array kSpecialFloats{SpecialFloat{"Infinity", kInfinity}, SpecialFloat{"-Infinity", -kInfinity},
+                                    SpecialFloat{"NaN", std::numeric_limits<float>::quiet_NaN()}};
+
+/// Python writes these floats as bare words, which JSON forbids. transformers 5 writes {"__float__": "NaN"} instead.
+std::string with_special_floats_tagged(std::string_view text) {
+  std::string result;
+  bool in_string = false;
+  while (!text.empty()) {
+    const auto starts_here = [&](const SpecialFloat& special) { return !in_string && text.starts_with(special.name); };
+    if (const auto* special = std::ranges::find_if(kSpecialFloats, starts_here); special != kSpecialFloats.end()) {
+      result += fmt::format(R"({{"__float__":"{}"}})", special->name);
+      text.remove_prefix(special->name.size());
+      continue;
+    }
+    const std::string_view piece = text.substr(0, in_string && text.front() == '\\' ? 2 : 1);
+    in_string ^= piece == "\"";
+    result += piece;
+    text.remove_prefix(piece.size());
+  }
+  return result;
+}
+
+void check_size(std::string_view text, const fs::path& file, std::int64_t limit) {
+  if (std::ssize(text) > limit) fail("{} has {} bytes of JSON; the limit is {}", shown(file), text.size(), limit);
+}
+
+}  // namespace
+
+void scan_json(std::string_view text, const fs::path& file, const JsonVisitor& visit) {
+  check_size(text, file, limits::kMaxJsonBytes);
+  Scanner scanner(file, visit);
+  json::sax_parse(text.data(), text.data() + text.size(), &scanner);
+}
+
+std::string json_string(std::string_view text) {
+  try {
+    return json(text).dump();
+  } catch (const json::type_error&) {
+    fail("{:?} is not valid UTF-8", text);
+  }
+}
+
+struct Config::Document {
+  fs::path file;
+  json root;
+};
+
+Config Config::read(const fs::path& file) {
+  const MappedFile mapped = MappedFile::open(file);
+  check_size(mapped.bytes, file, limits::kMaxConfigBytes);
+  const std::string text = with_special_floats_tagged(mapped.bytes);
+  scan_json(text, file, [](auto, const auto&) {});  // so that the tree is built only from text within the limits
+  auto document = std::make_shared<const Document>(Document{file, json::parse(text.data(), text.data() + text.size())});
+  if (!document->root.is_object()) fail("{} does not hold a JSON object", shown(file));
+  return {document, &document->root, ""};
+}
+
+Config::operator bool() const { return value_ != nullptr && !value_->is_null(); }
+
+Config Config::operator[](std::string_view key) const {
+  if (*this && !value_->is_object()) refuse("it must be an object");
+  const json* member = *this && !key.empty() && value_->contains(key) ? &value_->at(key) : nullptr;
+  return {document_, member, key_.empty() ? std::string(key) : fmt::format("{}.{}", key_, key)};
+}
+
+int Config::integer(std::optional<int> fallback) const {
+  if (!*this && fallback) return *fallback;
+  if (*this && value_->is_number()) {
+    const auto value = value_->get<double>();
+    if (std::abs(value) <= std::numeric_limits<int>::max() && value == std::trunc(value))
+      return static_cast<int>(value);
+  }
+  refuse("it must be a whole number of at most 31 bits");
+}
+
+float Config::number(std::optional<float> fallback) const {
+  if (!*this && fallback) return *fallback;
+  if (*this && value_->is_number()) return value_->get<float>();
+  for (const SpecialFloat& special : kSpecialFloats) {
+    if (*this && *value_ == json{{"__float__", special.name}}) return special.value;
+  }
+  refuse("it must be a number");
+}
+
+bool Config::flag(std::optional<bool> fallback) const {
+  if (!*this && fallback) return *fallback;
+  if (!*this || !value_->is_boolean()) refuse("it must be true or false");
+  return value_->get<bool>();
+}
+
+std::string Config::text(std::optional<std::string> fallback) const {
+  if (!*this && fallback) return *std::move(fallback);
+  if (!is_text()) refuse("it must be a string");
+  return value_->get<std::string>();
+}
+
+std::vector<Config> Config::list() const {
+  std::vector<Config> elements;
+  if (!*this) return elements;
+  if (!value_->is_array()) refuse("it must be a list");
+  for (const json& element : *value_) {
+    elements.push_back({document_, &element, fmt::format("{}[{}]", key_, elements.size())});
+  }
+  return elements;
+}
+
+std::vector<std::pair<std::string, Config>> Config::members() const {
+  std::vector<std::pair<std::string, Config>> members;
+  if (!*this) return members;
+  if (!value_->is_object()) refuse("it must be an object");
+  for (const auto& member : value_->items()) members.emplace_back(member.key(), (*this)[member.key()]);
+  return members;
+}
+
+bool Config::is_text() const { return *this && value_->is_string(); }
+
+std::string Config::complaint(std::string_view reason) const {
+  const std::string value = *this ? excerpt(value_->dump()) : "missing";
+  return fmt::format("{}: {} is {}; {}", shown(document_->file), excerpt(key_), value, reason);
+}
+
+void Config::refuse(std::string_view reason) const { throw ValueError(complaint(reason)); }
+
+}  // namespace moesaic
