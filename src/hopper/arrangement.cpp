@@ -1,0 +1,179 @@
+#include "hopper/arrangement.hpp"
+
+#include <algorithm>
+
+#include "hopper/planning.hpp"
+
+namespace moesaic::hopper {
+namespace {
+
+using codec::kAtomBytes;
+using codec::kPanelRows;
+
+constexpr int kSwizzleBytes = 1024;
+constexpr int kSlabStep = 512;  // columns; whole tiles and whole combine items in either geometry
+constexpr std::size_t kScratchGoal = std::size_t{500} << 20;
+constexpr int kCombineTaskBytes = 256 << 10;
+
+int operand_bytes(const SlotLayout& layout) { return layout.is_fp8() ? 1 : 2; }
+
+int max_rows(const CallShape& shape) {
+  return round_up(shape.pairs() + (limits::kRowAlignment - 1) * std::min(shape.buckets, shape.pairs()),
+                  limits::kRowAlignment);
+}
+
+int max_tiles(const CallShape& shape, int tile_width) {
+  return std::min(shape.pairs(), shape.buckets + shape.pairs() / tile_width);
+}
+
+int x_row_bytes(const SlotLayout& layout) {
+  return layout.gemms[kFirstGemm].blocks * layout.depth * operand_bytes(layout);
+}
+
+/// Channels of h as the first GEMM writes them and the second reads them.
+std::size_t h_channels(const SlotLayout& layout) {
+  const int written = layout.gemms[kFirstGemm].panels * (layout.gated ? codec::kCellRows : kPanelRows);
+  return std::max(written, layout.gemms[kSecondGemm].blocks * layout.depth);
+}
+
+struct ScratchNeeds {
+  CallShape shape;
+  int tile_width;
+  bool fp8_h;
+};
+
+/// Everything but Y, which comes last.
+ScratchLayout fixed_scratch(const SlotLayout& layout, const ScratchNeeds& needs) {
+  ScratchLayout scratch{};
+  const auto reserve = [&](std::size_t count, std::size_t each) {
+    const std::size_t offset = scratch.y;
+    scratch.y += round_up<std::size_t>(count * each, 256);
+    return offset;
+  };
+  const CallShape& shape = needs.shape;
+  const int tiles = max_tiles(shape, needs.tile_width);
+  const int staged_tokens = shape.staged ? shape.tokens : 0;
+  const std::size_t scale_bytes = layout.is_fp8() ? sizeof(float) : 0;
+  scratch.progress = reserve(1 + 2 * kMaxSlabs + tiles, sizeof(int));
+  scratch.histograms = reserve(shape.buckets, kMaxSortChunks * sizeof(int));
+  scratch.tiles = reserve(tiles, sizeof(Tile));
+  scratch.entries = reserve(shape.pairs(), sizeof(int));
+  scratch.targets = reserve(shape.pairs(), 2 * sizeof(int));
+  scratch.x = reserve(staged_tokens, x_row_bytes(layout));
+  scratch.x_scales = reserve(staged_tokens, layout.gemms[kFirstGemm].blocks * scale_bytes);
+  scratch.h = reserve(max_rows(shape), h_channels(layout) * (needs.fp8_h ? 1 : 2));
+  scratch.h_scales = reserve(max_rows(shape), layout.gemms[kSecondGemm].blocks * scale_bytes);
+  return scratch;
+}
+
+/// The columns of Y that may exist at a time. Each slab reads h again, so Y gets more room where h is large.
+int y_column_budget(const SlotLayout& layout, const CallShape& shape, std::size_t fixed_bytes) {
+  const std::size_t columns = std::size_t{kPanelRows} * layout.gemms[kSecondGemm].panels;
+  const std::size_t within_goal = (kScratchGoal - std::min(kScratchGoal, fixed_bytes)) / (2 * std::size_t{1} * max_rows(shape));
+  const std::size_t least = 2 * round_up<std::size_t>(ceil_div<std::size_t>(columns, kMaxSlabs), kSlabStep);
+  return static_cast<int>(std::min(columns, std::max({within_goal, h_channels(layout) * 5 / 2, least})));
+}
+
+int slab_columns(int columns, int budget, int wanted_slabs) {
+  const int wanted = round_up(ceil_div(columns, wanted_slabs), kSlabStep);
+  if (budget >= columns) return std::min(wanted, round_up(columns, 2 * kPanelRows));
+  return std::min(wanted, budget / 2 / kSlabStep * kSlabStep);
+}
+
+int span_of(const SlotLayout& layout, Gemm gemm, const Schedule& schedule, int row_tiles) {
+  const std::int64_t tile_bytes =
+      std::int64_t{layout.gemms[gemm].blocks} * layout.block_bytes * (schedule.tile_rows / kPanelRows);
+  const int wanted = static_cast<int>(ceil_div(std::int64_t{schedule.task_kib} << 10, tile_bytes));
+  return ceil_div(row_tiles, ceil_div(row_tiles, wanted));
+}
+
+TaskList task_list(const SlotLayout& layout, const CallShape& shape, const Schedule& schedule, int slab, int blocks) {
+  const Geometry geometry = geometry_of(layout, schedule);
+  TaskList tasks{};
+  tasks.first_row_tiles = ceil_div(layout.gemms[kFirstGemm].panels, geometry.consumers);
+  tasks.first_span = span_of(layout, kFirstGemm, schedule, tasks.first_row_tiles);
+  tasks.second_row_tiles = ceil_div(layout.gemms[kSecondGemm].panels, geometry.consumers);
+  tasks.slab_row_tiles = std::min(slab / schedule.tile_rows, tasks.second_row_tiles);
+  tasks.second_span = span_of(layout, kSecondGemm, schedule, tasks.slab_row_tiles);
+  tasks.slabs = ceil_div(tasks.second_row_tiles, tasks.slab_row_tiles);
+  if (!shape.unreduced) {
+    tasks.combine_items = shape.tokens * ceil_div(tasks.slab_row_tiles * schedule.tile_rows, geometry.combine_columns());
+  }
+  const int item_bytes = 2 * geometry.combine_columns() * (shape.choices + 1);
+  const int items = std::min(ceil_div(tasks.combine_items, blocks), kCombineTaskBytes / item_bytes);
+  tasks.combine_span = round_up(std::max(items, 1), geometry.consumer_warps());
+  tasks.combine_lag = 2 * blocks;
+  tasks.complete();
+  return tasks;
+}
+
+}  // namespace
+
+Geometry geometry_of(const SlotLayout& layout, const Schedule& schedule) {
+  return Geometry::of(schedule.tile_rows > kPanelRows, layout.operand, layout.in_registers, layout.depth);
+}
+
+SharedLayout shared_layout(const SlotLayout& layout, const Schedule& schedule, int local_pairs, int local_tiles) {
+  const Geometry geometry = geometry_of(layout, schedule);
+  SharedLayout shared{};
+  shared.bytes = (kSharedBytes + kSharedReservedBytes) / schedule.blocks_per_sm - kSharedReservedBytes;
+  shared.atom_bytes = schedule.tile_width * kAtomBytes;
+  shared.stage_tokens = round_up(geometry.consumers * geometry.stage_blocks * layout.block_bytes, kSwizzleBytes);
+  shared.stage_bytes =
+      shared.stage_tokens + schedule.tile_width * geometry.stage_blocks * layout.depth * operand_bytes(layout);
+
+  const int scale_bytes = layout.is_fp8() ? 4 * geometry.stage_blocks * schedule.tile_width : 0;
+  const int staging_bytes = layout.is_fp8() && geometry.is_wide() ? 2 * shared.atom_bytes : 0;
+  const int table_bytes = layout.lookup ? 256 * 8 : 0;
+  const int tile_bytes = local_tiles * static_cast<int>(sizeof(Tile));
+  const int fixed = kControlBytes + staging_bytes + table_bytes + tile_bytes + 12 * local_pairs;
+  shared.stages = std::min(kMaxStages, (shared.bytes - fixed) / (shared.stage_bytes + scale_bytes));
+  shared.staging = kControlBytes + shared.stages * shared.stage_bytes;
+  shared.token_scales = shared.staging + staging_bytes;
+  shared.table = shared.token_scales + shared.stages * scale_bytes;
+  shared.tiles = shared.table + table_bytes;
+  shared.targets = shared.tiles + tile_bytes;
+  shared.entries = shared.targets + 8 * local_pairs;
+  return shared;
+}
+
+Arrangement arrange(const ExpertsSpec& spec, const SlotLayout& layout, const CallShape& shape, const Schedule& schedule,
+                    int sm_count) {
+  Arrangement result{};
+  result.geometry = geometry_of(layout, schedule);
+  const bool wide = result.geometry.is_wide();
+  result.cut = {schedule.tile_width, result.geometry.width_step};
+  result.blocks = sm_count * schedule.blocks_per_sm;
+  result.local_sort = !wide && shape.pairs() <= kMaxLocalPairs;
+  result.max_tiles = max_tiles(shape, schedule.tile_width);
+  result.max_rows = max_rows(shape);
+  result.x_row_bytes = x_row_bytes(layout);
+  result.shared = result.local_sort ? shared_layout(layout, schedule, shape.pairs(), result.max_tiles)
+                                    : shared_layout(layout, schedule, 0, 0);
+
+  // Narrow blocks have the time to quantise tokens as they load them.
+  ScratchNeeds needs{shape, schedule.tile_width, wide && layout.is_fp8()};
+  result.staged = needs.shape.staged = shape.staged || needs.fp8_h;
+  result.scratch = fixed_scratch(layout, needs);
+
+  const int columns = round_up(spec.hidden, kPanelRows);
+  const int slab = shape.unreduced
+                       ? slab_columns(columns, columns, 1)
+                       : slab_columns(columns, y_column_budget(layout, shape, result.scratch.y), schedule.slabs);
+  result.y_columns = shape.unreduced ? 0 : std::min(columns, 2 * slab);
+  result.scratch.bytes = result.scratch.y + 2 * static_cast<std::size_t>(result.max_rows) * result.y_columns;
+  result.tasks = task_list(layout, shape, schedule, slab, result.blocks);
+  return result;
+}
+
+std::size_t scratch_bytes(const ExpertsSpec& spec, int tokens, int top_k) {
+  const SlotLayout layout = SlotLayout::of(spec);
+  const CallShape shape{.tokens = std::max(tokens, 1), .choices = top_k + 1, .buckets = spec.experts + 1, .staged = true};
+  const std::size_t fixed = fixed_scratch(layout, {shape, limits::kRowAlignment, false}).y;
+  const std::size_t column_bytes = 2 * static_cast<std::size_t>(max_rows(shape));
+  const std::size_t whole = fixed + column_bytes * kPanelRows * layout.gemms[kSecondGemm].panels;
+  // A call that needs less of the rest gives Y more, up to the goal.
+  return std::min(whole, std::max(kScratchGoal, fixed + column_bytes * y_column_budget(layout, shape, fixed)));
+}
+
+}  // namespace moesaic::hopper

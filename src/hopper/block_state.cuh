@@ -1,0 +1,161 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cuda/atomic>
+
+#include "hopper/parameters.cuh"
+#include "hopper/ptx/barrier.cuh"
+
+/// What the warps of one thread block share, and the barriers through which they hand work to each other.
+namespace moesaic::hopper {
+
+template <class CodecType, bool kIsWide>
+struct Config {
+  using Codec = CodecType;
+  static constexpr Geometry kGeometry = Geometry::of(kIsWide, Codec::kOperand, Codec::kInRegisters, Codec::kDepth);
+  static constexpr bool kWide = kIsWide;
+  static constexpr bool kFp8 = Codec::kOperand == DType::e4m3;
+  static constexpr int kConsumers = kGeometry.consumers;
+  static constexpr int kConsumerWarps = kGeometry.consumer_warps();
+  static constexpr int kLoaders = kGeometry.loaders;
+  static constexpr int kThreads = kGeometry.threads();
+  static constexpr int kStageBlocks = kGeometry.stage_blocks;
+  static constexpr int kMaxWidth = kGeometry.max_width;
+  static constexpr int kBlockAtoms = Codec::kDepth * (kFp8 ? 1 : 2) / codec::kAtomBytes;
+};
+
+struct Task {
+  Tile tile;
+  TaskRange range;
+  const std::byte* slot;
+  Progress* progress;
+
+  [[nodiscard]] __device__ Gemm gemm() const { return range.kind == TaskKind::first_gemm ? kFirstGemm : kSecondGemm; }
+};
+
+inline constexpr int kQueueDepth = 4;
+
+struct QueueSlot {
+  Task task;
+  ptx::Barrier published;  ///< by the scheduler
+  ptx::Barrier unblocked;  ///< by the first loader, once nothing that the task needs is missing
+  ptx::Barrier done;       ///< by the consumers
+  ptx::Barrier free;       ///< by the loaders and the finisher
+};
+
+struct Control {
+  QueueSlot queue[kQueueDepth];
+  float4 block_scales[kMaxStages][2];
+  ptx::Barrier full[kMaxStages];
+  ptx::Barrier empty[kMaxStages];
+  ptx::Barrier staging_full;
+  ptx::Barrier staging_empty;
+  int tile_count;
+
+  template <class C>
+  __device__ void init(int lane) {
+    if (lane < kMaxStages) {
+      full[lane].init(1 + 32);  // the scheduler and one loader warp
+      empty[lane].init(C::kConsumerWarps);
+    }
+    if (lane < kQueueDepth) {
+      queue[lane].published.init(1);
+      queue[lane].unblocked.init(1);
+      queue[lane].done.init(C::kConsumerWarps);
+      queue[lane].free.init(C::kLoaders + 1);
+    }
+    if (lane == 0) {
+      staging_full.init(C::kConsumerWarps);
+      staging_empty.init(1);
+    }
+  }
+};
+
+static_assert(sizeof(Control) <= kControlBytes);
+
+template <class T = std::byte>
+__device__ __forceinline__ T* shared_at(int offset) {
+  extern __shared__ __align__(1024) std::byte shared_memory[];
+  return reinterpret_cast<T*>(shared_memory + offset);
+}
+
+__device__ __forceinline__ Control& control() { return *shared_at<Control>(0); }
+
+__device__ __forceinline__ Plan local_plan(const Parameters& p) {
+  return {&control().tile_count, shared_at<Tile>(p.shared.tiles), shared_at<int>(p.shared.entries),
+          shared_at<Target>(p.shared.targets)};
+}
+
+template <class C>
+__device__ __forceinline__ Plan plan_of(const Parameters& p) {
+  return !C::kWide && p.local_sort ? local_plan(p) : p.plan;
+}
+
+__device__ __forceinline__ AtomRows staging_of(const Parameters& p) {
+  return {shared_at(p.shared.staging), static_cast<std::uint32_t>(p.shared.atom_bytes)};
+}
+
+/// A warp's place in the queue of tasks.
+struct QueueCursor {
+  std::uint32_t position = 0;
+
+  [[nodiscard]] __device__ QueueSlot& slot() const { return control().queue[position % kQueueDepth]; }
+  [[nodiscard]] __device__ std::uint32_t parity() const { return position / kQueueDepth % 2; }
+  __device__ void advance() { ++position; }
+
+  [[nodiscard]] __device__ Task wait() const {
+    slot().published.wait(parity());
+    int words[sizeof(Task) / sizeof(int)];
+    memcpy(words, &slot().task, sizeof(Task));
+#pragma unroll
+    for (int& word : words) word = ptx::uniform(word);
+    Task task;
+    memcpy(&task, words, sizeof(Task));
+    return task;
+  }
+};
+
+/// A warp's place in the ring of stages.
+struct RingCursor {
+  int stage = 0;
+  std::uint32_t parity = 0;
+
+  __device__ void advance(const Parameters& p) {
+    if (++stage == p.shared.stages) {
+      stage = 0;
+      parity ^= 1;
+    }
+  }
+
+  [[nodiscard]] __device__ ptx::Barrier& full() const { return control().full[stage]; }
+  __device__ void wait_until_full() const { full().wait(parity); }
+  __device__ void wait_until_empty() const { control().empty[stage].wait(parity ^ 1); }
+  __device__ void release() const { control().empty[stage].arrive_as_warp(); }
+
+  [[nodiscard]] __device__ std::byte* weights(const Parameters& p) const {
+    return shared_at(kControlBytes + stage * p.shared.stage_bytes);
+  }
+
+  [[nodiscard]] __device__ AtomRows tokens(const Parameters& p) const {
+    return {weights(p) + p.shared.stage_tokens, static_cast<std::uint32_t>(p.shared.atom_bytes)};
+  }
+
+  template <class C>
+  [[nodiscard]] __device__ float* token_scales(const Parameters& p, int block) const {
+    return shared_at<float>(p.shared.token_scales) + (stage * C::kStageBlocks + block) * p.cut.width;
+  }
+};
+
+using DeviceCounter = cuda::atomic_ref<int, cuda::thread_scope_device>;
+
+/// Afterwards the whole warp sees what the counted tasks wrote.
+__device__ __forceinline__ void wait_for_count(int& counter, int count) {
+  if (ptx::lane() == 0) {
+    while (DeviceCounter(counter).load(cuda::memory_order_acquire) < count) {
+    }
+  }
+  __syncwarp();
+}
+
+}  // namespace moesaic::hopper

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "formats/elements.hpp"
+#include "moesaic/tensor.hpp"
+
+namespace moesaic::hopper {
+
+/// A tensor of up to two dimensions with any strides, as a kernel argument.
+struct Strided {
+  const void* data = nullptr;
+  std::int64_t row_stride = 0;
+  std::int64_t column_stride = 0;
+  DType dtype = DType::fp32;
+
+  static Strided of(const std::optional<Tensor>& tensor) {
+    if (!tensor) return {};
+    const auto stride = [&](int dim) { return dim < tensor->rank && tensor->shape[dim] > 1 ? tensor->strides[dim] : 0; };
+    return {tensor->data, stride(0), stride(1), tensor->dtype};
+  }
+
+  __device__ explicit operator bool() const { return data != nullptr; }
+
+  [[nodiscard]] __device__ float real(int row, int column = 0) const {
+    return load_float(data, dtype, row * row_stride + column * column_stride);
+  }
+
+  [[nodiscard]] __device__ std::int64_t integer(int row, int column = 0) const {
+    const std::int64_t index = row * row_stride + column * column_stride;
+    return dtype == DType::i64 ? static_cast<const std::int64_t*>(data)[index]
+                               : static_cast<const std::int32_t*>(data)[index];
+  }
+};
+
+/// An expert's slot here, or -1, and its gate.
+struct Choice {
+  int expert;
+  float gate;
+};
+
+/// The caller's routing in all its forms. A pair is one token's one choice: token · per_token + choice.
+struct Choices {
+  Strided ids;
+  Strided gates;
+  Strided shared_gates;
+  Strided expert_map;
+  std::int64_t map_size;
+  const std::int32_t* token_count;
+  std::int64_t first_token;
+  std::int32_t* status;
+  int pairs;
+  int top_k;
+  int per_token;  ///< top_k, or one more with a fused shared expert
+  int experts;
+  int first_expert;
+  int total_experts;
+  bool packed;
+
+  /// A fused shared expert comes after the others.
+  [[nodiscard]] __host__ __device__ int buckets() const { return experts + per_token - top_k; }
+
+  [[nodiscard]] __device__ Choice at(int pair) const {
+    const int token = pair / per_token;
+    const int column = pair - token * per_token;
+    const bool padding = token_count != nullptr && first_token + token >= *token_count;
+    if (column == top_k) return {padding ? -1 : experts, shared_gates ? shared_gates.real(token) : 1.0F};
+
+    std::int64_t id = ids ? ids.integer(token, column) : first_expert;
+    float gate = gates ? gates.real(token, column) : 1.0F;
+    if (packed) {
+      gate = from_bf16(static_cast<std::uint16_t>(id));
+      id >>= 16;
+    }
+    return {padding ? -1 : slot_of(id), gate};
+  }
+
+ private:
+  [[nodiscard]] __device__ int slot_of(std::int64_t id) const {
+    if (status != nullptr && total_experts > 0 && (id < -1 || id > total_experts)) *status = 1;
+    if (id < 0) return -1;
+    const std::int64_t slot = expert_map ? (id < map_size ? expert_map.integer(static_cast<int>(id)) : -1) : id - first_expert;
+    return slot >= 0 && slot < experts ? static_cast<int>(slot) : -1;
+  }
+};
+
+}  // namespace moesaic::hopper

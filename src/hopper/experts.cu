@@ -1,0 +1,183 @@
+#include <bit>
+#include <limits>
+
+#include "core/launch_kernel.cuh"
+#include "formats/codec/codecs.hpp"
+#include "hopper/combine.cuh"
+#include "hopper/experts.hpp"
+#include "hopper/kernel.hpp"
+#include "hopper/passes.cuh"
+#include "hopper/planning.hpp"
+
+namespace moesaic::hopper {
+namespace {
+
+constexpr int kFinalizeWarps = 8;
+constexpr int kFinalizeColumns = 512;
+
+Kernel kernel_of(const ExpertsSpec& spec, bool wide) {
+  return codec::with_codec(spec, [&]<class Codec>(Codec) { return experts_kernel_for<Codec>(wide); });
+}
+
+Rows rows_of(const std::optional<Tensor>& tensor) {
+  if (!tensor) return {};
+  return {static_cast<std::byte*>(tensor->data), tensor->strides[0] * static_cast<std::int64_t>(size_of(tensor->dtype))};
+}
+
+template <class T = std::byte>
+T* scratch_at(const ExpertsCall& call, std::size_t offset) {
+  return reinterpret_cast<T*>(static_cast<std::byte*>(call.scratch.data) + offset);
+}
+
+bool needs_staging(const ExpertsCall& call, const SlotLayout& layout) {
+  const Tensor* x = std::get_if<Tensor>(&call.x);
+  if (x == nullptr || static_cast<std::uint64_t>(x->strides[0]) > std::numeric_limits<std::int32_t>::max()) return true;
+  return !layout.is_fp8() && (x->dtype != layout.operand || call.spec.static_scales);
+}
+
+Choices choices_of(const ExpertsCall& call, const CallShape& shape) {
+  return {.ids = Strided::of(call.ids),
+          .gates = Strided::of(call.gates),
+          .shared_gates = call.shared ? Strided::of(call.shared->gates) : Strided{},
+          .expert_map = Strided::of(call.expert_map),
+          .map_size = call.expert_map ? call.expert_map->shape[0] : 0,
+          .token_count = call.token_count,
+          .first_token = call.first_token,
+          .status = call.status,
+          .pairs = shape.pairs(),
+          .top_k = call.top_k,
+          .per_token = shape.choices,
+          .experts = call.spec.experts,
+          .first_expert = call.spec.first_expert,
+          .total_experts = call.spec.total_experts,
+          .packed = call.packed_ids};
+}
+
+Sum sum_of(const ExpertsCall& call, const Arrangement& arrangement, int per_token) {
+  Rows y{scratch_at(call, arrangement.scratch.y), 2 * std::int64_t{arrangement.y_columns}};
+  if (call.unreduced) {
+    y = rows_of(call.unreduced->rows);
+    y.data += call.first_row * y.stride;
+  }
+  const DType dtype = call.out ? call.out->dtype : call.unreduced->rows.dtype;
+  return {y, rows_of(call.out), rows_of(call.addend), call.spec.hidden, per_token, dtype == DType::fp16, call.spec.gates_on_input};
+}
+
+int scale_shift(InputFormat format) {
+  switch (format) {
+    case InputFormat::fp8_block:
+      return 7;
+    case InputFormat::mxfp8:
+      return 5;
+    case InputFormat::nvfp4:
+      return 4;
+    default:
+      return 31;
+  }
+}
+
+Staging staging_of(const ExpertsCall& call, const SlotLayout& layout, const Arrangement& arrangement) {
+  const Quantized* quantized = std::get_if<Quantized>(&call.x);
+  const Tensor& source = quantized != nullptr ? quantized->data : std::get<Tensor>(call.x);
+  Staging staging{.source = rows_of(source),
+                  .dtype = source.dtype,
+                  .tokens = call.tokens,
+                  .hidden = call.spec.hidden,
+                  .target = {scratch_at(call, arrangement.scratch.x), arrangement.x_row_bytes},
+                  .target_scales = scratch_at<float>(call, arrangement.scratch.x_scales),
+                  .target_channels = layout.gemms[kFirstGemm].blocks * layout.depth,
+                  .operand = layout.operand,
+                  .power_of_two_scales = call.spec.format == Format::fp8_block && call.spec.scale_dtype == DType::e8m0};
+  if (call.spec.static_scales) staging.static_scale = &static_cast<const SlotHeader*>(call.storage.data)->x_scale;
+  if (quantized != nullptr) {
+    staging.scales = Strided::of(quantized->scale);
+    staging.scale_shift = scale_shift(quantized->format);
+    if (quantized->global_scale) staging.global_scale = static_cast<const float*>(quantized->global_scale->data);
+  }
+  return staging;
+}
+
+Parameters parameters_of(const ExpertsCall& call, const SlotLayout& layout, const CallShape& shape,
+                         const Arrangement& arrangement, const Staging& staging) {
+  const ScratchLayout& scratch = arrangement.scratch;
+  Parameters p{.layout = layout,
+               .shared = arrangement.shared,
+               .tasks = arrangement.tasks,
+               .cut = arrangement.cut,
+               .choices = choices_of(call, shape),
+               .sum = sum_of(call, arrangement, shape.choices),
+               .slots = static_cast<const std::byte*>(call.storage.data),
+               .slot_stride = call.storage.strides[0],
+               .shared_slot = call.shared ? static_cast<const std::byte*>(call.shared->slot) : nullptr,
+               .activation = call.spec.activation,
+               .static_scales = call.spec.static_scales,
+               .power_of_two_scales = staging.power_of_two_scales,
+               .x = arrangement.staged ? staging.target : staging.source,
+               .x_row_bytes = arrangement.staged ? arrangement.x_row_bytes : 2 * call.spec.hidden,
+               .x_fp16 = staging.dtype == DType::fp16,
+               .x_scales = arrangement.staged && layout.is_fp8() ? staging.target_scales : nullptr,
+               .h = {scratch_at(call, scratch.h), static_cast<std::uint32_t>(arrangement.max_rows * codec::kAtomBytes)},
+               .h_scales = scratch_at<float>(call, scratch.h_scales),
+               .max_rows = arrangement.max_rows,
+               .counters = static_cast<Counters*>(call.counters.data),
+               .local_sort = arrangement.local_sort,
+               .plan = {scratch_at<int>(call, scratch.progress), scratch_at<Tile>(call, scratch.tiles),
+                        scratch_at<int>(call, scratch.entries), scratch_at<Target>(call, scratch.targets)},
+               .progress = scratch_at<Progress>(call, scratch.progress + sizeof(int))};
+  if (call.unreduced) {
+    p.unreduced = {static_cast<std::int32_t*>(call.unreduced->index.data), static_cast<float*>(call.unreduced->gates.data),
+                   call.first_row, call.spec.gates_on_input};
+  }
+  return p;
+}
+
+__global__ __launch_bounds__(32 * kFinalizeWarps) void finalize_rows(const __grid_constant__ Sum sum, Strided index,
+                                                                     Strided gates, int tokens, int rows) {
+  ptx::allow_next_kernel();
+  ptx::wait_for_previous_kernel();
+  const int token = static_cast<int>(blockIdx.x) * kFinalizeWarps + ptx::warp();
+  if (token >= tokens) return;
+  const int choice = min(ptx::lane(), sum.per_token - 1);
+  const std::int64_t row = index.integer(token, choice);
+  const Target target{row >= 0 && row < rows ? static_cast<int>(row) : -1, gates.real(token, choice)};
+  const int column = static_cast<int>(blockIdx.y) * kFinalizeColumns;
+  sum_choices<kFinalizeColumns / 256>(sum, token, target, {column, sum.hidden, column});
+}
+
+}  // namespace
+
+void prepare(const ExpertsSpec& spec, Device /*device*/) {
+  for (const bool wide : {false, true}) {
+    check_cuda(cudaFuncSetAttribute(kernel_of(spec, wide), cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
+               "load a kernel");
+  }
+  load_passes();
+}
+
+void run_experts(const ExpertsCall& call) {
+  const ExpertsSpec& spec = call.spec;
+  const SlotLayout layout = SlotLayout::of(spec);
+  const int sm_count = properties_of(call.storage.device).sm_count;
+  const int shared = call.shared ? 1 : 0;
+  const CallShape shape{call.tokens, call.top_k + shared, spec.experts + shared, needs_staging(call, layout),
+                        call.unreduced.has_value()};
+  const Schedule schedule = call.launch.schedule ? *call.launch.schedule : default_schedule({spec, call.tokens, call.top_k, sm_count});
+  const Arrangement arrangement = arrange(spec, layout, shape, schedule, sm_count);
+  const Staging staging = staging_of(call, layout, arrangement);
+  const Parameters p = parameters_of(call, layout, shape, arrangement, staging);
+
+  stage_and_sort(p, staging, arrangement, scratch_at<int>(call, arrangement.scratch.histograms), call.launch);
+  const Grid grid{dim3(arrangement.blocks), dim3(arrangement.geometry.threads()), static_cast<std::size_t>(p.shared.bytes)};
+  launch_kernel(kernel_of(spec, arrangement.geometry.is_wide()), grid, call.launch, p);
+}
+
+void finalize(const Unreduced& parts, const Tensor& out, const Launch& launch) {
+  const int tokens = static_cast<int>(out.shape[0]);
+  const int hidden = static_cast<int>(out.shape[1]);
+  const Sum sum{rows_of(parts.rows), rows_of(out), {}, hidden, static_cast<int>(parts.index.shape[1]), out.dtype == DType::fp16, false};
+  const Grid grid{dim3(ceil_div(tokens, kFinalizeWarps), ceil_div(hidden, kFinalizeColumns)), dim3(32 * kFinalizeWarps)};
+  launch_kernel(finalize_rows, grid, launch, sum, Strided::of(parts.index), Strided::of(parts.gates), tokens,
+                static_cast<int>(parts.rows.shape[0]));
+}
+
+}  // namespace moesaic::hopper

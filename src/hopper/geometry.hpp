@@ -1,0 +1,38 @@
+#pragma once
+
+#include "formats/codec/panel.hpp"
+
+namespace moesaic::hopper {
+
+/// The two shapes of a thread block. A narrow one has one consumer warpgroup and serves experts with few tokens; a
+/// wide one has two, which share their tokens.
+struct Geometry {
+  int consumers;     ///< warpgroups, each with its own panel
+  int loaders;       ///< warps that take turns to fetch a stage's tokens
+  int stage_blocks;  ///< blocks of each panel in a stage
+  int width_step;
+  int max_width;  ///< limited by the registers that accumulators may take
+
+  static constexpr Geometry of(bool wide, DType operand, bool in_registers, int depth) {
+    const bool fp8 = operand == DType::e4m3;
+    if (wide) return {2, 2, 1, 16, fp8 ? 128 : (in_registers ? 160 : 192)};
+    return {1, fp8 && !in_registers ? 4 : 2, (fp8 || in_registers ? 256 : 128) / depth, 8, 32};
+  }
+
+  [[nodiscard]] constexpr bool is_wide() const { return consumers == 2; }
+  [[nodiscard]] constexpr int consumer_warps() const { return 4 * consumers; }
+  /// Consumers, loaders, the scheduler and the finisher.
+  [[nodiscard]] constexpr int threads() const { return 32 * (consumer_warps() + loaders + 2); }
+  /// Output columns that a warp sums at once.
+  [[nodiscard]] constexpr int combine_columns() const { return 256 * consumers; }
+
+  /// The instruction width that serves a tile of `rows` tokens.
+  [[nodiscard]] constexpr int width_for(int rows) const { return rows <= width_step ? width_step : (rows + 15) / 16 * 16; }
+};
+
+inline constexpr int kMaxStages = 12;
+inline constexpr int kMaxSlabs = 32;
+/// Up to this many (token, choice) pairs, every narrow block sorts them itself and a call is one launch.
+inline constexpr int kMaxLocalPairs = 1024;
+
+}  // namespace moesaic::hopper

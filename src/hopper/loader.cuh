@@ -1,0 +1,177 @@
+#pragma once
+
+#include "hopper/block_state.cuh"
+#include "hopper/ptx/copy.cuh"
+
+/// Loader warps take turns to bring a stage's tokens: rows of x gathered for the first GEMM, h for the second.
+namespace moesaic::hopper {
+
+template <class C>
+class Loader {
+ public:
+  __device__ Loader(const Parameters& p, int index)
+      // A warp can tell only neighbouring phases of a barrier apart, so it must not skip a whole lap of the ring.
+      : p_(p), index_(index), turns_(min(C::kLoaders, p.shared.stages)) {}
+
+  __device__ void run() {
+    for (QueueCursor queue;; queue.advance()) {
+      const Task task = queue.wait();
+      const TaskKind kind = task.range.kind;
+      if (kind == TaskKind::stop) return ptx::wait_for_async_copies();
+      if (kind == TaskKind::second_gemm) wait_for_inputs(task);
+      if (index_ == 0) queue.slot().unblocked.arrive_as_warp();
+      if (kind == TaskKind::first_gemm) load_x(task);
+      if (kind == TaskKind::second_gemm) load_h(task);
+      queue.slot().free.arrive_as_warp();
+    }
+  }
+
+ private:
+  static constexpr int kTokenRegisters = C::kMaxWidth / 32;
+  static constexpr bool kQuantizes = C::kFp8 && !C::kWide;
+
+  /// Also waits until the sum of two slabs ago has read the part of Y that this task overwrites.
+  __device__ void wait_for_inputs(const Task& task) const {
+    wait_for_count(task.progress->first_gemm[task.range.tile], p_.tasks.first_tasks);
+    if (task.range.slab >= 2) wait_for_count(task.progress->combine[task.range.slab - 2], p_.tasks.combine_tasks);
+    if constexpr (!kQuantizes) ptx::fence_global_proxy();
+  }
+
+  /// Calls `load(first_block, blocks)` for each of the task's stages that is this warp's.
+  template <class Load>
+  __device__ void for_own_stages(const Task& task, Load load) {
+    const int blocks = p_.layout.gemms[task.gemm()].blocks;
+    for (int row_tiles = task.range.end - task.range.begin; row_tiles > 0; --row_tiles) {
+      for (int block = 0; block < blocks; block += C::kStageBlocks, ring_.advance(p_)) {
+        if (turn_ == index_) {
+          ring_.wait_until_empty();
+          load(block, min(C::kStageBlocks, blocks - block));
+        }
+        if (++turn_ == turns_) turn_ = 0;
+      }
+    }
+  }
+
+  __device__ void load_x(const Task& task) {
+    const int rows = task.tile.rows;
+    const int* entries = plan_of<C>(p_).entries + task.tile.first_entry;
+    int tokens[kTokenRegisters];
+#pragma unroll
+    for (int i = 0; i < kTokenRegisters; ++i) tokens[i] = entries[min(32 * i + ptx::lane(), rows - 1)];
+#pragma unroll
+    for (int& token : tokens) token = static_cast<unsigned>(token) / p_.choices.per_token;
+
+    if (kQuantizes && p_.x_scales == nullptr) {
+      const auto source = [&](int row, int piece) {
+        return reinterpret_cast<const uint4*>(p_.x.row(__shfl_sync(ptx::kWholeWarp, tokens[0], row))) + piece;
+      };
+      quantize_stages(task, source, p_.x_row_bytes / 16, p_.x_fp16);
+      return;
+    }
+    for_own_stages(task, [&](int first_block, int blocks) {
+      for (int atom = 0; atom < blocks * C::kBlockAtoms; ++atom) {
+        gather_atom(tokens, rows, first_block * C::kBlockAtoms + atom, ring_.tokens(p_).atom(atom));
+      }
+      for (int block = 0; C::kFp8 && block < blocks; ++block) {
+        gather_scales(tokens, rows, first_block + block, ring_.token_scales<C>(p_, block));
+      }
+      ring_.full().arrive_after_copies();
+    });
+  }
+
+  /// Rows past the tile's last keep what they held: a column of the product depends on no other, and is not stored.
+  __device__ void gather_atom(const int (&tokens)[kTokenRegisters], int rows, int atom, std::byte* target) const {
+    const int piece = ptx::lane() % 8;
+    const int first_row = ptx::lane() / 8;
+    const int column = atom * codec::kAtomBytes + piece * 16;
+    const bool present = column < p_.x_row_bytes;
+    const std::byte* source = p_.x.data + (present ? column : 0);
+    const auto stride = static_cast<std::uint32_t>(p_.x.stride);
+    target += first_row * codec::kAtomBytes;
+#pragma unroll
+    for (int base = 0; base < C::kMaxWidth; base += 4) {
+      if (base % C::kGeometry.width_step == 0 && base >= rows) break;
+      const std::uint32_t token = __shfl_sync(ptx::kWholeWarp, tokens[base / 32], base % 32 + first_row);
+      if (base + first_row < rows) {
+        ptx::copy_async_16(target + base * codec::kAtomBytes + codec::swizzled(base % 8 + first_row, piece) * 16,
+                           source + std::uint64_t{token} * stride, present);
+      }
+    }
+  }
+
+  __device__ void gather_scales(const int (&tokens)[kTokenRegisters], int rows, int block, float* target) const {
+#pragma unroll
+    for (int i = 0; i < kTokenRegisters; ++i) {
+      const int row = 32 * i + ptx::lane();
+      if (row < rows) ptx::copy_async_4(target + row, p_.x_scales + (tokens[i] * p_.layout.gemms[kFirstGemm].blocks + block));
+    }
+  }
+
+  __device__ void load_h(const Task& task) {
+    const int first_row = task.tile.first_row;
+    if constexpr (kQuantizes) {
+      const int written = p_.layout.gemms[kFirstGemm].panels * (p_.layout.gated ? 8 : 16);
+      quantize_stages(task, [&](int row, int piece) { return p_.h.piece(first_row + row, piece); }, written, false);
+    } else {
+      const int lane = ptx::lane();
+      const int atom_bytes = task.tile.rows * codec::kAtomBytes;
+      const int scale_bytes = C::kFp8 ? round_up(task.tile.rows, 4) * 4 : 0;
+      const std::uint64_t policy = ptx::cache_policy(false);
+      for_own_stages(task, [&](int first_block, int blocks) {
+        if (lane >= blocks * C::kBlockAtoms) return ring_.full().arrive();
+        ring_.full().arrive_expecting(atom_bytes + scale_bytes);
+        const int atom = first_block * C::kBlockAtoms + lane;
+        ptx::copy_bulk(ring_.tokens(p_).atom(lane), p_.h.atom(atom) + first_row * codec::kAtomBytes, atom_bytes,
+                       ring_.full(), policy);
+        if constexpr (C::kFp8) {
+          ptx::copy_bulk(ring_.token_scales<C>(p_, lane), p_.h_scales + (atom * p_.max_rows + first_row), scale_bytes,
+                         ring_.full(), policy);
+        }
+      });
+      __syncwarp();
+    }
+  }
+
+  /// With few tokens, quantising them again for each panel costs less than waiting for a pass that does it once.
+  /// `source(row, piece)` locates 16-bit values, of which a row has `pieces`.
+  template <class Source>
+  __device__ void quantize_stages(const Task& task, Source source, int pieces, bool fp16) {
+    constexpr int kPassRows = 32 / kGroupLanes / C::kStageBlocks;
+    constexpr int kPasses = 4;  // in flight together
+    const ScaleRule rule = p_.scale_rule(task.gemm());
+    const int rows = task.tile.rows;
+    const int part = ptx::lane() % kGroupLanes;
+    const int block = ptx::lane() / kGroupLanes % C::kStageBlocks;
+    for_own_stages(task, [&](int first_block, int /*blocks*/) {
+      const int piece = 2 * ((first_block + block) * kGroupLanes + part);
+      for (int base = 0; base < rows; base += kPasses * kPassRows) {
+        const int first_row = base + ptx::lane() / kGroupLanes / C::kStageBlocks;
+        uint4 values[kPasses][2] = {};
+#pragma unroll
+        for (int pass = 0; pass < kPasses && base + pass * kPassRows < rows; ++pass) {
+          const int row = min(first_row + pass * kPassRows, rows - 1);
+          const uint4* low = source(row, piece);
+          const uint4* high = source(row, piece + 1);
+          if (piece < pieces) values[pass][0] = __ldcg(low), values[pass][1] = __ldcg(high);
+        }
+#pragma unroll
+        for (int pass = 0; pass < kPasses && base + pass * kPassRows < rows; ++pass) {
+          const int row = first_row + pass * kPassRows;
+          const Fp8Piece result = quantize_piece(values[pass][0], values[pass][1], fp16, rule);
+          *ring_.tokens(p_).piece(row, block * kGroupLanes + part) = result.codes;
+          if (part == 0) ring_.token_scales<C>(p_, block)[row] = result.scale;
+        }
+      }
+      ptx::fence_shared_proxy();
+      ring_.full().arrive();
+    });
+  }
+
+  const Parameters& p_;
+  const int index_;
+  const int turns_;
+  int turn_ = 0;
+  RingCursor ring_;
+};
+
+}  // namespace moesaic::hopper

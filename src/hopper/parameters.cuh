@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "hopper/arrangement.hpp"
+#include "hopper/pieces.cuh"
+#include "hopper/sort.cuh"
+#include "moesaic/workspace.hpp"
+
+namespace moesaic::hopper {
+
+/// Counts of finished tasks, which later tasks wait on.
+struct Progress {
+  int second_gemm[kMaxSlabs];
+  int combine[kMaxSlabs];
+  int first_gemm[kMaxLocalPairs];  ///< by tile; as long as needed where it lies in scratch
+};
+
+/// The workspace's counters. Calls use the two sets in turn, and each clears the other for the next.
+struct Counters {
+  static constexpr std::uint32_t kSetBit = 1U << 31;
+
+  alignas(128) std::uint32_t ticket;  ///< the next task, and this call's set
+  alignas(128) Progress sets[2];
+};
+
+static_assert(sizeof(Counters) <= Workspace::kCounterBytes);
+
+/// 16-bit rows [T, H], or the staged copy of x.
+struct Rows {
+  std::byte* data;
+  std::int64_t stride;  ///< in bytes
+
+  [[nodiscard]] __device__ std::byte* row(int index) const { return data + index * stride; }
+};
+
+/// Everything that the weighted sum needs besides its targets.
+struct Sum {
+  Rows y;
+  Rows out;
+  Rows addend;
+  int hidden;
+  int per_token;
+  bool fp16;
+  bool unit_gates;
+};
+
+struct Parameters {
+  SlotLayout layout;
+  SharedLayout shared;
+  TaskList tasks;
+  TileCut cut;
+  Choices choices;
+  Sum sum;
+  UnreducedTargets unreduced;
+
+  const std::byte* slots;
+  std::int64_t slot_stride;
+  const std::byte* shared_slot;
+  ActivationKind activation;
+  bool static_scales;
+  bool power_of_two_scales;
+
+  Rows x;
+  int x_row_bytes;
+  bool x_fp16;
+  const float* x_scales;  ///< [T][block] if x is staged as FP8
+  AtomRows h;
+  float* h_scales;  ///< [block][row]
+  int max_rows;
+
+  Counters* counters;
+  bool local_sort;
+  Plan plan;  ///< with `progress`, unused if `local_sort`
+  Progress* progress;
+
+  [[nodiscard]] __device__ const SlotHeader& header() const { return *reinterpret_cast<const SlotHeader*>(slots); }
+
+  [[nodiscard]] __device__ ScaleRule scale_rule(Gemm gemm) const {
+    return {static_scales ? (gemm == kFirstGemm ? header().x_scale : header().h_scale) : 0.0F, power_of_two_scales};
+  }
+};
+
+}  // namespace moesaic::hopper

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "formats/activation.hpp"
+#include "formats/codec/pairs.cuh"
+#include "hopper/ptx/grid.cuh"
+
+/// Activations, 16 bytes at a time.
+namespace moesaic::hopper {
+
+/// Lanes that share one FP8 scale, each with 16 channels.
+inline constexpr int kGroupLanes = kActivationGroup / 16;
+
+__device__ __forceinline__ std::uint32_t round_pair(float low, float high, bool fp16) {
+  return fp16 ? codec::as_bits(__floats2half2_rn(low, high)) : codec::as_bits(__floats2bfloat162_rn(low, high));
+}
+
+__device__ __forceinline__ uint4 round_piece(const float* values, bool fp16) {
+  return {round_pair(values[0], values[1], fp16), round_pair(values[2], values[3], fp16),
+          round_pair(values[4], values[5], fp16), round_pair(values[6], values[7], fp16)};
+}
+
+__device__ __forceinline__ void widen_piece(uint4 piece, bool fp16, float* values) {
+  const std::uint32_t words[4] = {piece.x, piece.y, piece.z, piece.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = fp16 ? __half22float2(codec::as_pair<DType::fp16>(words[i]))
+                             : float2{float_from_bits(words[i] << 16), float_from_bits(words[i] & 0xFFFF0000)};
+    values[2 * i] = pair.x;
+    values[2 * i + 1] = pair.y;
+  }
+}
+
+/// The largest of a value over the lanes of a group. The whole warp calls this.
+__device__ __forceinline__ float group_max(float value) {
+#pragma unroll
+  for (int distance = 1; distance < kGroupLanes; distance *= 2) {
+    value = fmaxf(value, __shfl_xor_sync(ptx::kWholeWarp, value, distance));
+  }
+  return value;
+}
+
+struct ScaleRule {
+  float fixed;  ///< 0 for a dynamic scale
+  bool power_of_two;
+};
+
+struct Fp8Piece {
+  uint4 codes;
+  float scale;
+};
+
+/// Every path quantises through this one function, so that the path never shows in the bits. The whole warp calls it.
+__device__ __forceinline__ Fp8Piece quantize_piece(const float (&values)[16], ScaleRule rule) {
+  float largest[4] = {};
+#pragma unroll
+  for (int i = 0; i < 16; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(values[i]));
+  const float dynamic =
+      activation_scale(group_max(fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]))), rule.power_of_two);
+  const float scale = rule.fixed != 0.0F ? rule.fixed : dynamic;
+  float inverse;
+  asm("rcp.approx.f32 %0, %1;" : "=f"(inverse) : "f"(scale));
+  const auto word = [&](int first) {
+    const auto two = [&](int i) -> std::uint32_t {
+      return __nv_cvt_float2_to_fp8x2({values[i] * inverse, values[i + 1] * inverse}, __NV_SATFINITE, __NV_E4M3);
+    };
+    return two(first) | two(first + 2) << 16;
+  };
+  return {{word(0), word(4), word(8), word(12)}, scale};
+}
+
+__device__ __forceinline__ Fp8Piece quantize_piece(uint4 low, uint4 high, bool fp16, ScaleRule rule) {
+  float values[16];
+  if (fp16) {
+    widen_piece(low, true, values);
+    widen_piece(high, true, values + 8);
+  } else {
+    widen_piece(low, false, values);
+    widen_piece(high, false, values + 8);
+  }
+  return quantize_piece(values, rule);
+}
+
+/// Rows as wgmma reads them: [atom][row][128 swizzled bytes]. h lies in global memory this way too, so that a tile of
+/// it is one bulk copy.
+struct AtomRows {
+  std::byte* data;
+  std::uint32_t atom_bytes;
+
+  [[nodiscard]] __device__ std::byte* atom(int index) const { return data + std::uint64_t{atom_bytes} * static_cast<std::uint32_t>(index); }
+
+  /// `index` counts 16-byte pieces along the whole row.
+  [[nodiscard]] __device__ uint4* piece(int row, int index) const {
+    return reinterpret_cast<uint4*>(atom(index >> 3) + row * codec::kAtomBytes + codec::swizzled(row, index & 7) * 16);
+  }
+};
+
+}  // namespace moesaic::hopper

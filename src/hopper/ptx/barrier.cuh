@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+namespace moesaic::ptx {
+
+__device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// An mbarrier in shared memory.
+struct Barrier {
+  std::uint64_t state;
+
+  __device__ void init(std::uint32_t arrivals) { cuda::ptx::mbarrier_init(&state, arrivals); }
+  __device__ void arrive() { cuda::ptx::mbarrier_arrive(&state); }
+
+  /// One arrival for everything that the warp has done so far.
+  __device__ void arrive_as_warp() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive();
+  }
+
+  __device__ void arrive_expecting(std::uint32_t bytes) {
+    cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta, cuda::ptx::space_shared, &state,
+                                         bytes);
+  }
+
+  /// Arrives once this thread's earlier `copy_async` calls have landed.
+  __device__ void arrive_after_copies() { cuda::ptx::cp_async_mbarrier_arrive_noinc(&state); }
+
+  /// Returns once the phase of that parity is complete. A new barrier counts parity 1 as complete.
+  __device__ void wait(std::uint32_t parity) {
+    // As a C++ loop this would look divergent to the compiler, and so would all code after it.
+    asm volatile("{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra.uni retry;}" ::"r"(shared_address(&state)), "r"(parity) : "memory");
+  }
+};
+
+/// Orders ordinary accesses to shared memory with those of wgmma and bulk copies.
+__device__ __forceinline__ void fence_shared_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ __forceinline__ void fence_global_proxy() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+/// Adds one, with release semantics across the device. Unlike an atomic, it does not wait for an answer.
+__device__ __forceinline__ void count_after_writes(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(__cvta_generic_to_global(counter)) : "memory");
+}
+
+}  // namespace moesaic::ptx

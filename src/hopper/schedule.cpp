@@ -1,0 +1,70 @@
+#include <algorithm>
+#include <cmath>
+
+#include "hopper/arrangement.hpp"
+#include "hopper/planning.hpp"
+
+namespace moesaic::hopper {
+namespace {
+
+constexpr int kNarrowRows = codec::kPanelRows;
+constexpr int kWideRows = 2 * codec::kPanelRows;
+
+double rows_per_expert(const Workload& workload) {
+  return static_cast<double>(workload.tokens) * workload.top_k / std::max(workload.spec.total_experts, workload.spec.experts);
+}
+
+}  // namespace
+
+bool is_supported(const Schedule& schedule, const ExpertsSpec& spec) {
+  if (schedule.tile_rows != kNarrowRows && schedule.tile_rows != kWideRows) return false;
+  const SlotLayout layout = SlotLayout::of(spec);
+  const Geometry geometry = geometry_of(layout, schedule);
+  return schedule.tile_width > 0 && schedule.tile_width <= geometry.max_width &&
+         geometry.width_for(schedule.tile_width) == schedule.tile_width && schedule.blocks_per_sm >= 1 &&
+         schedule.blocks_per_sm <= (geometry.is_wide() ? 1 : 2) && schedule.task_kib >= 1 && schedule.slabs >= 1 &&
+         schedule.slabs <= kMaxSlabs;
+}
+
+Schedule default_schedule(const Workload& workload) {
+  const SlotLayout layout = SlotLayout::of(workload.spec);
+  const double mean = rows_per_expert(workload);
+  const double busy = std::min<double>(workload.tokens, 1.5 * mean + 2 * std::sqrt(mean));
+  if (busy <= 32) {
+    return {kNarrowRows, busy <= 8 ? 8 : (busy <= 16 ? 16 : 32), layout.in_registers ? 2 : 1, 96, 1};
+  }
+  Schedule schedule{kWideRows, 0, 1, 256, workload.tokens >= 2048 ? 4 : 1};
+  schedule.tile_width = geometry_of(layout, schedule).max_width;
+  return schedule;
+}
+
+std::vector<Schedule> candidate_schedules(const Workload& workload) {
+  const Schedule first = default_schedule(workload);
+  std::vector<Schedule> candidates{first};
+  const auto add = [&](const Schedule& schedule) {
+    if (is_supported(schedule, workload.spec) && std::ranges::find(candidates, schedule) == candidates.end()) {
+      candidates.push_back(schedule);
+    }
+  };
+  const auto vary = [&](int Schedule::* field, std::initializer_list<int> values) {
+    for (const int value : values) {
+      Schedule schedule = first;
+      schedule.*field = value;
+      add(schedule);
+    }
+  };
+  const double mean = rows_per_expert(workload);
+  vary(&Schedule::blocks_per_sm, {1, 2});
+  vary(&Schedule::task_kib, {1, 4 * first.task_kib});
+  if (first.tile_rows == kWideRows) {
+    vary(&Schedule::tile_width, {first.tile_width - 32});
+    vary(&Schedule::slabs, {1, 2, 8});
+    if (mean <= 64) add({kNarrowRows, 32, 2, 96, 1});
+  } else {
+    vary(&Schedule::tile_width, {first.tile_width / 2, first.tile_width * 2});
+    add({kWideRows, 48, 1, 96, 1});
+  }
+  return candidates;
+}
+
+}  // namespace moesaic::hopper

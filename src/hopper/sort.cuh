@@ -1,0 +1,153 @@
+#pragma once
+
+#include <cstdint>
+#include <cub/block/block_scan.cuh>
+
+#include "hopper/choices.cuh"
+#include "hopper/ptx/grid.cuh"
+#include "hopper/tasks.hpp"
+
+namespace moesaic::hopper {
+
+/// A pair's row in h and Y, or -1, and its gate.
+struct alignas(8) Target {
+  int row;
+  float gate;
+};
+
+/// The pairs sorted by expert, in global or in shared memory.
+struct Plan {
+  int* tile_count;
+  Tile* tiles;
+  int* entries;     ///< pairs, by expert and then in order
+  Target* targets;  ///< by pair
+};
+
+/// Where unreduced output wants its index and gates; null otherwise.
+struct UnreducedTargets {
+  std::int32_t* index;
+  float* gates;
+  int first_row;
+  bool unit_gates;
+};
+
+/// An expert's pairs in all chunks, and in those before this one.
+struct ChunkCounts {
+  int total;
+  int before;
+};
+
+/// A stable counting sort of one chunk of pairs by a whole thread block. Each warp counts its own run of pairs, so no
+/// result depends on timing and every block that repeats the sort gets the same.
+template <int kThreads>
+struct ChunkSort {
+  static constexpr int kWarps = kThreads / 32;
+  static constexpr int kMaxBuckets = limits::kMaxExperts + 1;
+  using Scan = cub::BlockScan<std::uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+
+  typename Scan::TempStorage scan;
+  int2 starts[kMaxBuckets];  ///< first entry and first row; in between, the ChunkCounts
+  std::uint16_t counts[kWarps * kMaxBuckets];
+
+  /// Touches no global memory, so it can run before the previous kernel ends. A barrier must follow.
+  __device__ void clear(int buckets) {
+    for (int i = threadIdx.x; i < kWarps * buckets; i += kThreads) counts[i] = 0;
+  }
+
+  /// `other_chunks(expert, own)` gives the ChunkCounts. Only a block that is `first` writes the tiles.
+  template <class OtherChunks>
+  __device__ void run(const Choices& choices, int begin, int end, OtherChunks other_chunks, bool first, TileCut cut,
+                      const Plan& plan, const UnreducedTargets& unreduced) {
+    const int run = ceil_div(end - begin, kThreads) * 32;
+    const int warp = ptx::warp();
+    const int warp_begin = begin + warp * run;
+    const int warp_end = min(warp_begin + run, end);
+    std::uint16_t* warp_counts = counts + warp * choices.buckets();
+
+    rank_within_warp(choices, warp_begin, warp_end, warp_counts, plan.targets);
+    __syncthreads();
+    place_experts(choices.buckets(), min(kWarps, ceil_div(end - begin, 32)), other_chunks, first, cut, plan);
+    __syncthreads();
+    for (int pair = warp_begin + ptx::lane(); pair < warp_end; pair += 32) {
+      Target target = plan.targets[pair];
+      if (target.row >= 0) {
+        const int expert = target.row >> 16;
+        const int rank = warp_counts[expert] + (target.row & 0xFFFF);
+        plan.entries[starts[expert].x + rank] = pair;
+        plan.targets[pair].row = target.row = starts[expert].y + rank;
+      }
+      if (unreduced.index != nullptr) {
+        unreduced.index[pair] = target.row < 0 ? -1 : unreduced.first_row + target.row;
+        unreduced.gates[pair] = unreduced.unit_gates ? 1.0F : target.gate;
+      }
+    }
+  }
+
+ private:
+  /// Three running totals in one word, so that one scan serves them all.
+  static constexpr int kFieldBits = 21;
+  static __device__ int field(std::uint64_t totals, int index) {
+    return static_cast<int>(totals >> (index * kFieldBits)) & ((1 << kFieldBits) - 1);
+  }
+  static __device__ std::uint64_t totals_of(int rows, TileCut cut) {
+    return rows | static_cast<std::uint64_t>(round_up(rows, limits::kRowAlignment)) << kFieldBits |
+           static_cast<std::uint64_t>(cut.count(rows)) << (2 * kFieldBits);
+  }
+
+  /// Leaves each pair's expert and rank where its row will be.
+  static __device__ void rank_within_warp(const Choices& choices, int begin, int end, std::uint16_t* warp_counts,
+                                          Target* targets) {
+    for (int base = begin; base < end; base += 32) {
+      const int pair = base + ptx::lane();
+      const Choice choice = pair < end ? choices.at(pair) : Choice{-1, 0.0F};
+      const unsigned peers = __match_any_sync(ptx::kWholeWarp, choice.expert);
+      const int earlier = __popc(peers & ((1U << ptx::lane()) - 1));
+      const int seen = choice.expert < 0 ? 0 : warp_counts[choice.expert];
+      __syncwarp();
+      if (choice.expert >= 0 && earlier == 0) warp_counts[choice.expert] = seen + __popc(peers);
+      if (pair < end) targets[pair] = {choice.expert < 0 ? -1 : choice.expert << 16 | (seen + earlier), choice.gate};
+      __syncwarp();
+    }
+  }
+
+  template <class OtherChunks>
+  __device__ void place_experts(int buckets, int warps, OtherChunks other_chunks, bool first, TileCut cut,
+                                const Plan& plan) {
+    const int share = ceil_div(buckets, kThreads);
+    const int begin = threadIdx.x * share;
+    const int end = min(begin + share, buckets);
+    std::uint64_t totals = 0;
+    for (int expert = begin; expert < end; ++expert) {
+      int own = 0;
+      for (int warp = 0; warp < warps; ++warp) {
+        const int count = counts[warp * buckets + expert];
+        counts[warp * buckets + expert] = own;
+        own += count;
+      }
+      const ChunkCounts all = other_chunks(expert, own);
+      starts[expert] = {all.total, all.before};
+      totals += totals_of(all.total, cut);
+    }
+    Scan(scan).ExclusiveSum(totals, totals);
+    for (int expert = begin; expert < end; ++expert) {
+      const ChunkCounts all{starts[expert].x, starts[expert].y};
+      if (all.total == 0) continue;
+      starts[expert] = {field(totals, 0) + all.before, field(totals, 1) + all.before};
+      if (first) write_tiles(expert, all.total, totals, cut, plan.tiles);
+      totals += totals_of(all.total, cut);
+    }
+    if (first && threadIdx.x == kThreads - 1) *plan.tile_count = field(totals, 2);
+  }
+
+  static __device__ void write_tiles(int expert, int rows, std::uint64_t before, TileCut cut, Tile* tiles) {
+    const int count = cut.count(rows);
+    for (int i = 0, done = 0; i < count; ++i) {
+      const int width = cut.next(rows - done, count - i);
+      tiles[field(before, 2) + i] = {static_cast<std::int16_t>(expert), count == 1, width, field(before, 0) + done,
+                                     field(before, 1) + done};
+      done += width;
+    }
+  }
+};
+
+}  // namespace moesaic::hopper
