@@ -23,6 +23,9 @@ target_link_libraries(moesaic PRIVATE $<BUILD_INTERFACE:moesaic_sources> Threads
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
 target_sources(moesaic PRIVATE ${host_sources})
+# Without contraction, the helpers that these files share with others round the same in every copy.
+set_source_files_properties(src/cpu/experts.cpp src/cpu/multiply.cpp PROPERTIES
+                            COMPILE_OPTIONS "${MOESAIC_CPU_FLAGS};-ffp-contract=off")
 if(MOESAIC_CUDA)
   file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS src/*.cu)
   target_sources(moesaic PRIVATE ${device_sources})

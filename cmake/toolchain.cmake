@@ -11,6 +11,10 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>")
 # Programs carry their C++ runtime, so that they run on another Linux machine.
 add_link_options("$<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>:-static-libstdc++;-static-libgcc>")
 
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  set(MOESAIC_CPU_FLAGS -march=x86-64-v3 CACHE STRING "Instruction set of the CPU backend's inner loops")
+endif()
+
 include(CheckLanguage)
 check_language(CUDA)
 include(CMakeDependentOption)

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
-#include <vector>
 
 #include "moesaic/tensor.hpp"
 
@@ -37,10 +36,9 @@ struct ExpertWeights {
   Weights down;
 };
 
-/// Weights together with the memory behind them.
-struct OwnedWeights : ExpertWeights {
-  std::vector<Buffer> buffers{};  ///< one for each tensor, at the same address
-};
+template <class Views>
+struct Owned;
+using OwnedWeights = Owned<ExpertWeights>;
 
 /// How activations that are already quantised are stored.
 enum class InputFormat : std::uint8_t {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 
 #include "moesaic/tensor.hpp"
 
@@ -11,7 +12,7 @@ class Workspace {
  public:
   /// The part that must be zero before the first call. Calls leave it ready for the next.
   static constexpr std::size_t kCounterBytes = 9216;
-  static constexpr std::size_t kAlignment = 256;
+  static constexpr std::size_t kAlignment = 256;  ///< on a GPU
 
   /// Allocates `bytes`, as `workspace_bytes` gives them, and zeroes the counters.
   Workspace(Device device, std::size_t bytes, Stream stream = nullptr);
@@ -26,7 +27,7 @@ class Workspace {
  private:
   Workspace() = default;
 
-  Buffer memory_;
+  std::shared_ptr<void> owner_;
   Tensor counters_;
   Tensor scratch_;
 };

@@ -41,6 +41,9 @@ inline void expect_dtype(std::string_view name, const Tensor& tensor, std::initi
   expect_dtype(name, tensor, std::span(allowed.begin(), allowed.size()));
 }
 
+/// As `expect_dtype`, but uint8 stands for E8M0.
+void expect_scale_dtype(std::string_view name, const Tensor& scale, std::span<const DType> allowed);
+
 void expect_shape(std::string_view name, const Tensor& tensor, std::span<const std::int64_t> shape);
 inline void expect_shape(std::string_view name, const Tensor& tensor, std::initializer_list<std::int64_t> shape) {
   expect_shape(name, tensor, std::span(shape.begin(), shape.size()));
@@ -49,12 +52,17 @@ inline void expect_shape(std::string_view name, const Tensor& tensor, std::initi
 /// The tensor can be read there: also, its address is not null and is aligned to its elements.
 void expect_device(std::string_view name, const Tensor& tensor, Device device);
 
+/// `bytes` is a power of two.
+void expect_aligned(std::string_view name, const Tensor& tensor, std::size_t bytes);
 void expect_contiguous(std::string_view name, const Tensor& tensor);
 
 inline constexpr std::size_t kVectorBytes = 16;
 
 /// Each row of this matrix is dense and starts at a multiple of kVectorBytes, and no two rows overlap.
 void expect_dense_rows(std::string_view name, const Tensor& matrix);
+
+/// Two matrices with dense rows share no byte.
+void expect_disjoint(std::string_view name, const Tensor& matrix, std::string_view other_name, const Tensor& other);
 
 }  // namespace moesaic
 

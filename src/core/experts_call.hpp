@@ -44,4 +44,7 @@ struct ExpertsCall {
   Launch launch;
 };
 
+/// The same call for `count` of its tokens, from `first` on.
+ExpertsCall part_of(const ExpertsCall& call, std::int64_t first, int count);
+
 }  // namespace moesaic

@@ -17,11 +17,13 @@ struct Names {
   std::string_view noun;
   std::array<std::string_view, kCount> list;
 
-  [[nodiscard]] std::string_view name_of(Enum value) const {
+  [[nodiscard]] std::size_t index_of(Enum value) const {
     const auto index = static_cast<std::size_t>(value);
     if (index >= kCount) fail("unknown {} number {}; the choices are {}", noun, index, fmt::join(list, ", "));
-    return list[index];
+    return index;
   }
+
+  [[nodiscard]] std::string_view name_of(Enum value) const { return list[index_of(value)]; }
 
   [[nodiscard]] Enum parse(std::string_view name) const {
     const auto found = std::ranges::find(list, name);
