@@ -7,7 +7,8 @@
 /// The two stages of routing. Arguments are checked and not empty, and their device is current.
 namespace moesaic::routing {
 
-/// On the device of its tensors.
+/// Each runs on the device of its tensors.
+void compute_logits(const LogitsCall& call, const Launch& launch);
 void choose(const Selection& selection, const ChoiceTensors& out, const Launch& launch);
 
 namespace cpu {

@@ -46,6 +46,8 @@ void check_x(const Tensor& x, std::int64_t token_count, Device device) {
           "x has {} channels, but must have a multiple of {} up to {}", hidden, limits::kWidthStep, limits::kMaxWidth);
 }
 
+}  // namespace
+
 void compute_logits(const LogitsCall& call, [[maybe_unused]] const Launch& launch) {
   if (!call.x.device.is_cuda()) {
     cpu::compute_logits(call);
@@ -53,8 +55,6 @@ void compute_logits(const LogitsCall& call, [[maybe_unused]] const Launch& launc
     gpu::compute_logits(call, launch);
   }
 }
-
-}  // namespace
 
 void GatingWeights::check(std::int64_t hidden, Device device) const {
   if (weight) check_weight("router_weight", *weight, {kAnySize, hidden}, device);

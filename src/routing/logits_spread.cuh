@@ -21,7 +21,8 @@ inline constexpr int kChunkBytes = 16;
 inline constexpr int kSegmentBytes = kSegment * kElementBytes;
 /// One more chunk moves each row to other banks.
 inline constexpr int kPitch = kSegmentBytes + kChunkBytes;
-inline constexpr int kSteps = kSegment / 16;
+inline constexpr int kStepBytes = 32;
+inline constexpr int kSteps = kSegmentBytes / kStepBytes;
 inline constexpr int kTokensPerMma = 8;
 static_assert(kTokensPerMma == Spread::kCluster, "column j of every product goes to block j");
 
@@ -36,6 +37,35 @@ struct Inbox {
   ptx::Barrier full;
 
   static __device__ int output_at(int place) { return place / 2 + place % 2 * 8; }
+
+  /// Returns once every block of the cluster can be sent to.
+  __device__ void open(int tokens, int segments) {
+    // Zeros in the places that nobody sends to let `total` run without a test between its loads.
+    for (int token = 0; token < tokens; ++token) {
+      for (unsigned i = segments * Spread::kOutputs + threadIdx.x; i < Spread::kMaxSegments * Spread::kOutputs;
+           i += blockDim.x) {
+        sums[token][i / Spread::kOutputs][i % Spread::kOutputs] = 0.0F;
+      }
+    }
+    if (threadIdx.x == 0) {
+      full.init(1);
+      full.arrive_expecting(tokens * segments * Spread::kOutputs * sizeof(float));
+      cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
+    }
+    __syncthreads();
+    cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
+    cuda::ptx::barrier_cluster_wait();
+  }
+
+  /// Waits for all the sums.
+  __device__ float total(int token, int place) {
+    while (!cuda::ptx::mbarrier_try_wait_parity(cuda::ptx::sem_acquire, cuda::ptx::scope_cluster, &full.state, 0)) {
+    }
+    float sum = 0.0F;
+#pragma unroll
+    for (int segment = 0; segment < Spread::kMaxSegments; ++segment) sum += sums[token][segment][place];
+    return sum;
+  }
 };
 
 __device__ __forceinline__ ptx::Fragment load_matrices(const char* row) {
@@ -51,12 +81,10 @@ template <DType kType>
 __device__ __forceinline__ void multiply_add(float (&d)[4], const ptx::Fragment& a, const std::uint32_t* b) {
   static constexpr char kBf16[] = "bf16";
   static constexpr char kFp16[] = "f16";
-  asm volatile(
-      "mma.sync.aligned.m16n8k16.row.col.f32.%10.%10.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
-      "%3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a.registers[0]), "r"(a.registers[1]), "r"(a.registers[2]), "r"(a.registers[3]), "r"(b[0]), "r"(b[1]),
-        "C"(kType == DType::bf16 ? kBf16 : kFp16));
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.%10.%10.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+               : "r"(a.registers[0]), "r"(a.registers[1]), "r"(a.registers[2]), "r"(a.registers[3]), "r"(b[0]),
+                 "r"(b[1]), "C"(kType == DType::bf16 ? kBf16 : kFp16));
 }
 
 /// Stores to the same place in another block's inbox, and counts the bytes on its barrier.
@@ -81,18 +109,18 @@ __device__ __forceinline__ void stage_row(char* target, const char* source, int 
 template <DType kType>
 __device__ __forceinline__ void multiply_and_send(const char* staging, int tokens, int segment, Inbox& inbox) {
   const int lane = ptx::lane();
+  const char* const rows = staging + lane % 16 * kPitch + lane / 16 * kChunkBytes;
   ptx::Fragment weights[kSteps];
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    weights[step] = load_matrices(staging + lane % 16 * kPitch + (2 * step + lane / 16) * kChunkBytes);
-  }
+  for (int step = 0; step < kSteps; ++step) weights[step] = load_matrices(rows + step * kStepBytes);
 #pragma unroll 1
   for (int first = 0; first < tokens; first += kTokensPerMma) {
-    const char* const x = staging + (Spread::kOutputs + min(first + lane % 8, tokens - 1)) * kPitch;
+    const int token = min(first + lane % 8, tokens - 1);
+    const char* const x = staging + (Spread::kOutputs + token) * kPitch + lane / 8 * kChunkBytes;
     float sums[4] = {};
 #pragma unroll
     for (int step = 0; step < kSteps; step += 2) {
-      const ptx::Fragment two_steps = load_matrices(x + (2 * step + lane / 8) * kChunkBytes);
+      const ptx::Fragment two_steps = load_matrices(x + step * kStepBytes);
       multiply_add<kType>(sums, weights[step], two_steps.registers);
       multiply_add<kType>(sums, weights[step + 1], two_steps.registers + 2);
     }
@@ -134,15 +162,10 @@ __global__ __launch_bounds__(Spread::kMaxWarps* kLanes) void kernel(const __grid
     if (segment < segments && ptx::lane() % 8 == 0) prefetch_bytes(weights[i], bytes);
   }
   if (own_output < call.experts) prefetch_element(call.bias, own_output);
+  const char* const x = Row::of(call.x, first_token).data + start;
+  const std::int64_t x_pitch = call.x.strides[0] * kElementBytes;
 
-  if (thread == 0) {
-    inbox.full.init(1);
-    inbox.full.arrive_expecting(own_tokens * segments * Spread::kOutputs * sizeof(float));
-    cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
-  }
-  __syncthreads();
-  cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
-  cuda::ptx::barrier_cluster_wait();
+  inbox.open(own_tokens, segments);
   ptx::wait_for_previous_kernel();
 
   if (segment < segments) {
@@ -151,7 +174,7 @@ __global__ __launch_bounds__(Spread::kMaxWarps* kLanes) void kernel(const __grid
       stage_row(staging + (i * kRowsAtOnce + row) * kPitch, weights[i], bytes);
     }
     for (int t = row; t < tokens; t += kRowsAtOnce) {
-      stage_row(staging + (Spread::kOutputs + t) * kPitch, Row::of(call.x, first_token + t).data + start, bytes);
+      stage_row(staging + (Spread::kOutputs + t) * kPitch, x + t * x_pitch, bytes);
     }
   }
   const float bias = call.bias_of(own_output);
@@ -161,14 +184,7 @@ __global__ __launch_bounds__(Spread::kMaxWarps* kLanes) void kernel(const __grid
 
   // A block that is sent anything stays until it has all arrived.
   for (int own = thread / Spread::kOutputs; own < own_tokens; own += static_cast<int>(blockDim.x) / Spread::kOutputs) {
-    while (
-        !cuda::ptx::mbarrier_try_wait_parity(cuda::ptx::sem_acquire, cuda::ptx::scope_cluster, &inbox.full.state, 0)) {
-    }
-    float total = 0.0F;
-#pragma unroll
-    for (int s = 0; s < Spread::kMaxSegments; ++s) {
-      if (s < segments) total += inbox.sums[own][s][thread % Spread::kOutputs];
-    }
+    const float total = inbox.total(own, thread % Spread::kOutputs);
     if (own_output < call.outputs()) call.store(first_token + own * Spread::kCluster + block, own_output, total + bias);
   }
 }

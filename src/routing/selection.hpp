@@ -70,6 +70,23 @@ struct SoftmaxRow {
   float inverse_total = 1.0F;
 };
 
+MOESAIC_SHARED float sqrt_softplus(float v) {
+#ifdef __CUDA_ARCH__
+  // log1pf and sqrtf branch, which would keep a lane's scores from overlapping. log(1 + u) = 2·atanh(z) with
+  // z = u / (2 + u) ≤ 1/3, where seven terms of the series reach float32's precision.
+  const float u = __expf(-fabsf(v));
+  const float z = __fdividef(u, 2.0F + u);
+  float series = 0.0F;
+#pragma unroll
+  for (int power = 13; power >= 1; power -= 2) series = series * (z * z) + 2.0F / power;
+  float root;
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(fmaxf(v, 0.0F) + z * series));
+  return root;
+#else
+  return std::sqrt(std::fmax(v, 0.0F) + std::log1p(std::exp(-std::fabs(v))));
+#endif
+}
+
 MOESAIC_SHARED float score_of(Score score, float logit, SoftmaxRow row) {
   switch (score) {
     case Score::softmax:
@@ -77,7 +94,7 @@ MOESAIC_SHARED float score_of(Score score, float logit, SoftmaxRow row) {
     case Score::sigmoid:
       return sigmoid(logit);
     case Score::sqrt_softplus:
-      return sqrtf(fmaxf(logit, 0.0F) + log1pf(expf(-fabsf(logit))));
+      return sqrt_softplus(logit);
     default:
       return logit;
   }

@@ -180,11 +180,12 @@ __device__ __forceinline__ int select(const Selection& selection, const LaneMap&
 /// Called by a whole warp, before it waits for the previous kernel.
 __device__ __forceinline__ void prefetch_bias(const Selection& selection, int lane) {
   constexpr int kPerSector = 32 / sizeof(float);
+#pragma unroll 1
   for (int e = lane * kPerSector; e < selection.experts; e += kLanes * kPerSector) prefetch_element(selection.bias, e);
 }
 
 /// Called by a whole warp. Lane j < top_k returns choice j, and the others no expert. kCount is 4, 8, 16 or 32, and at
-/// least `map.per_lane`; it costs about 2·kCount + 20 registers.
+/// least `map.per_lane`; it costs about 3·kCount + 16 registers.
 template <int kCount>
 __device__ __forceinline__ Choice route_with_warp(const Selection& selection, const LaneMap& map, std::int64_t row,
                                                   int lane) {
