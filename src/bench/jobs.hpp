@@ -6,7 +6,7 @@
 #include "formats/elements.hpp"
 #include "moesaic/bench.hpp"
 
-/// The bench's own loops, written once for both devices. They share no code with the kernels that they feed and check.
+/// The bench's own loops, written once for both devices.
 namespace moesaic::bench {
 
 /// SplitMix64's output at position `index`, so that every thread can draw its own value.

@@ -53,10 +53,7 @@ double call_us(const Trial& trial, Scope scope, const Launch& launch) {
 }
 
 /// Long replays vary little, and there are many candidates to get through.
-int samples_for(double replay_us) {
-  if (replay_us < 2e3) return kSamples;
-  return replay_us < 1e4 ? 3 : 1;
-}
+int samples_for(double replay_us) { return replay_us < 2e3 ? kSamples : 3; }
 
 double checked_error(const Trial& trial, const Replay& replay, std::span<const std::int32_t> rows) {
   trial.draw_inputs(1);

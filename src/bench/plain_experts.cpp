@@ -4,21 +4,12 @@
 #include <cmath>
 
 #include "bench/models.hpp"
-#include "formats/activation.hpp"
+#include "core/activation.hpp"
 
 namespace moesaic::bench {
 namespace {
 
 constexpr float kBiasDeviation = 0.25F;
-
-ActivationParameters parameters_of(const Activation& activation) {
-  const bool situ = activation.kind == ActivationKind::situ;
-  const auto first_or = [](const std::vector<float>& values, float usual) {
-    return values.empty() ? usual : values[0];
-  };
-  return {first_or(activation.alpha, situ ? 4.0F : 1.0F), first_or(activation.beta, situ ? 25.0F : 0.0F),
-          first_or(activation.limit, activation.kind == ActivationKind::silu_step ? 7.0F : INFINITY)};
-}
 
 }  // namespace
 
@@ -90,14 +81,17 @@ void PlainExperts::add_reference(const Tensor& x, std::span<const std::int32_t> 
   const std::span<const float> after = model_.gates_on_input ? ones : gates;
 
   const ActivationKind kind = model_.activation.kind;
-  const ActivationParameters parameters = parameters_of(model_.activation);
+  const std::vector<ActivationParameters> slots =
+      parameters_of(model_.activation, ExpertsSpec::of(weights(), options()));
   std::vector<float> h = project(up_, experts, x, before);
-  if (gate_) {
-    std::ranges::transform(project(*gate_, experts, x, before), h, h.begin(), [&](float gate, float up) {
-      return gate_factor(kind, gate, parameters) * up_factor(kind, up, parameters);
-    });
-  } else {
-    for (float& value : h) value = gate_factor(kind, value, parameters);
+  const std::vector<float> gate = gate_ ? project(*gate_, experts, x, before) : std::vector<float>();
+  const auto width = static_cast<std::size_t>(model_.intermediate);
+  for (std::size_t row = 0; row < ids.size(); ++row) {
+    if (experts[row] < 0) continue;
+    const ActivationParameters& slot = slots[experts[row]];
+    for (std::size_t i = row * width; i < (row + 1) * width; ++i) {
+      h[i] = gate_ ? gate_factor(kind, gate[i], slot) * up_factor(kind, h[i], slot) : gate_factor(kind, h[i], slot);
+    }
   }
 
   const Tensor h_rows = Tensor::of(h.data(), DType::fp32, Device::cpu(), {std::ssize(ids), model_.intermediate});
