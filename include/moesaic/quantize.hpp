@@ -52,8 +52,8 @@ struct Shard {
   int ranks = 1;
 };
 
-/// All ranks get the same width: a multiple of 32 and of the scale block, made up with weights of zero. The ranks'
-/// outputs sum to the whole layer's, so only rank 0 has the down bias.
+/// All ranks get the same width: a multiple of 32 and of the scale block, made up with channels that add zero. The
+/// ranks' outputs sum to the whole layer's, so only rank 0 has the down bias.
 ExpertWeights sharded_layout(const ExpertWeights& weights, Shard part);
 void shard(const ExpertWeights& weights, Shard part, const ExpertWeights& out, Stream stream = nullptr);
 OwnedWeights shard(const ExpertWeights& weights, Shard part, Stream stream = nullptr);

@@ -280,7 +280,7 @@ TEST_P(Quantize, A1BadArgumentsAreRefused) {
   EXPECT_REFUSED(quantize(x, InputFormat::mxfp8, {.static_scale = 1.0F}), "static_scale", "mxfp8");
   EXPECT_REFUSED(quantize(x, InputFormat::fp8_tensor, {.static_scale = 0.0F}), "static_scale is 0");
   const Owned<Weights> out = quantize(weights, Format::int4);
-  EXPECT_REFUSED(quantize(out.data, Format::mxfp4), "weights", "u8");
+  EXPECT_REFUSED(quantize(out.data, Format::mxfp4), "weights", "uint8");
   EXPECT_REFUSED(quantize(weights, out, {.group = 32}), "out.scale", "[2, 4, 1]", "[2, 4, 2]");
   EXPECT_REFUSED(quantize(weights, out, {.zero_points = true}), "out.zero_point");
 

@@ -237,7 +237,7 @@ TEST_P(Routes, A1BadArgumentsAreRefusedBeforeAnythingIsWritten) {
   EXPECT_REFUSED(run({.top_k = 13}), "top_k is 13", "12");
   EXPECT_REFUSED(run({.top_k = 3}), "ids", "[3, 2]", "[3, 3]");
   EXPECT_REFUSED(run({.top_k = 2, .scale = NAN}), "scale");
-  EXPECT_REFUSED(run({.top_k = 2, .bias = normal(DType::bf16, {12})}), "bias", "bf16");
+  EXPECT_REFUSED(run({.top_k = 2, .bias = normal(DType::bf16, {12})}), "bias", "bfloat16");
   EXPECT_REFUSED(run({.top_k = 2, .bias = normal(DType::fp32, {11})}), "bias", "[11]", "[12]");
   EXPECT_REFUSED(run({.top_k = 2, .groups = Groups{5, 1, 1}}), "groups.count is 5", "12");
   EXPECT_REFUSED(run({.top_k = 2, .groups = Groups{4, 5, 1}}), "groups.keep is 5", "4");
@@ -250,8 +250,8 @@ TEST_P(Routes, A1BadArgumentsAreRefusedBeforeAnythingIsWritten) {
   Tensor elsewhere = gates;
   elsewhere.device = Device::cuda(5);
   EXPECT_REFUSED(router.route(logits, ids, elsewhere), "gates", "cuda:5");
-  EXPECT_REFUSED(router.route(logits, gates, gates), "ids", "fp32");
-  EXPECT_REFUSED(router.route(ids, ids, gates), "logits", "i32");
+  EXPECT_REFUSED(router.route(logits, gates, gates), "ids has type float32");
+  EXPECT_REFUSED(router.route(ids, ids, gates), "logits has type int32");
   EXPECT_REFUSED(router.route(logits.select(0, 0), ids, gates), "logits", "[12]");
   EXPECT_REFUSED(router.check(1025, device()), "1025", "1024");
   EXPECT_REFUSED(Router{.top_k = 33}.check(64, device()), "33", "32");
