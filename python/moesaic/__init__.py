@@ -1,0 +1,38 @@
+"""Mixture-of-experts layers for inference on Hopper GPUs, and on the CPU where there is none."""
+
+from ._native import CONSTANTS as _CONSTANTS
+from .block import Block
+from .checkpoint import load
+from .experts import Activation, Experts, ExpertsSpec, Status, Unreduced, finalize
+from .inputs import PackedIds, Quantized, Workspace, quantize_activations
+from .router import Groups, Router, RouterSpec, routing_methods
+from .tuning import saved_tuning, set_dependent_launch, tune
+from .weights import ExpertWeights, Weights, quantize, shard
+
+__version__: str = _CONSTANTS["version"]
+
+__all__ = [
+    "Activation",
+    "Block",
+    "ExpertWeights",
+    "Experts",
+    "ExpertsSpec",
+    "Groups",
+    "PackedIds",
+    "Quantized",
+    "Router",
+    "RouterSpec",
+    "Status",
+    "Unreduced",
+    "Weights",
+    "Workspace",
+    "finalize",
+    "load",
+    "quantize",
+    "quantize_activations",
+    "routing_methods",
+    "saved_tuning",
+    "set_dependent_launch",
+    "shard",
+    "tune",
+]

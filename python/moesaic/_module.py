@@ -1,0 +1,35 @@
+"""What the three modules have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Self
+
+from torch import Tensor, nn
+
+
+class Module(nn.Module):
+    """Its tensors follow a model to another device but keep their types: `model.half()` must not round a bias."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def move(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+
+        super()._apply(move, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+    @classmethod
+    def _blank(cls) -> Self:
+        """An instance whose parts the library has already made, and which the caller is about to set."""
+        module = cls.__new__(cls)
+        nn.Module.__init__(module)
+        return module
+
+
+def own_copy(name: str, tensor: Tensor | None) -> Tensor | None:
+    if tensor is None:
+        return None
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    return tensor.detach().contiguous().clone()

@@ -1,0 +1,124 @@
+"""A whole MoE block."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from . import _ops
+from ._module import Module, own_copy
+from ._native import command
+from .experts import Experts, Status
+from .inputs import Quantized, Workspace, memory_of, output_dtype, split_input
+from .router import Router
+
+
+def _mergeable(tensor: Tensor | None) -> Tensor | None:
+    """The operator merges leading dimensions, which needs them contiguous. A matrix keeps its strides."""
+    return tensor.contiguous() if isinstance(tensor, Tensor) and tensor.dim() != 2 else tensor
+
+
+class Block(Module):
+    """Router, experts and shared expert in one call.
+
+    The logits are `router_weight` [E, H] times x, plus `router_bias`. `shared` is an `Experts` of one that every token
+    uses, weighted by σ(shared_gate · x) if `shared_gate` [1, H] is given.
+    """
+
+    router: Router
+    experts: Experts
+    shared: Experts | None
+    router_weight: Tensor | None
+    router_bias: Tensor | None
+    shared_gate: Tensor | None
+
+    def __init__(
+        self,
+        router: Router,
+        experts: Experts,
+        router_weight: Tensor | None = None,
+        router_bias: Tensor | None = None,
+        shared: Experts | None = None,
+        shared_gate: Tensor | None = None,
+        parallel: None = None,
+    ) -> None:
+        super().__init__()
+        if parallel is not None:
+            raise ValueError("parallel must be None: a block runs on one GPU")
+        if not (isinstance(router, Router) and isinstance(experts, Experts) and isinstance(shared, Experts | None)):
+            raise TypeError("router must be a moesaic.Router, and experts and shared must be moesaic.Experts")
+        tensors = {"router_weight": router_weight, "router_bias": router_bias, "shared_gate": shared_gate}
+        self._adopt(router, experts, shared, **{name: own_copy(name, tensor) for name, tensor in tensors.items()})
+        self._command("check_block")
+
+    def _adopt(self, router: Router, experts: Experts, shared: Experts | None, **tensors: Tensor | None) -> Self:
+        self.router, self.experts = router, experts
+        self.shared = shared
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor)
+        return self
+
+    def _command(self, name: str, **arguments: object) -> Any:
+        router = dict(zip(("router", "bias", "table"), self.router._arguments(), strict=True))
+        shared = None if self.shared is None else self.shared._packed()
+        return command(name, **router, experts=self.experts._packed(), shared=shared, **self._buffers, **arguments)
+
+    def forward(
+        self,
+        x: Tensor | Quantized,
+        *,
+        logits: Tensor | None = None,
+        token_ids: Tensor | None = None,
+        token_count: Tensor | None = None,
+        unquantized: Tensor | None = None,
+        out: Tensor | None = None,
+        workspace: Workspace | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """[..., H] to [..., H]. `out` may be x.
+
+        `logits` replace the router's GEMM, and hash layers need `token_ids`. Rows from `token_count` on, one int32 on
+        the device, are padding and choose no expert. With quantised x, `unquantized` is the 16-bit x for the router's
+        GEMM and the shared expert.
+        """
+        # Module.__getattr__ takes ten times as long as these look-ups.
+        modules: dict[str, Any] = self._modules
+        tensors, experts, shared = self._buffers, modules["experts"], modules.get("shared")
+        if isinstance(unquantized, Tensor) and out_dtype is None and out is None:
+            out_dtype = unquantized.dtype
+        data, options = split_input(x, out_dtype)
+        arguments = (
+            _mergeable(data),
+            experts._buffers["storage"],
+            experts._description,
+            *modules["router"]._arguments(),
+            tensors["router_weight"],
+            tensors["router_bias"],
+            *((None, None) if shared is None else (shared._buffers["storage"], shared._description)),
+            tensors["shared_gate"],
+            _mergeable(logits),
+            token_ids.reshape(-1) if isinstance(token_ids, Tensor) else token_ids,
+            token_count,
+            _mergeable(unquantized),
+            *options,
+        )
+        if out is None:
+            if workspace is None:
+                result: Tensor = _ops.block(*arguments)
+                return result
+            out = _ops.empty_output(data, experts.spec.hidden, output_dtype(x, out_dtype))
+        _ops.block_out(out, memory_of(workspace), *arguments)
+        return out
+
+    def workspace_bytes(self, max_tokens: int) -> int:
+        """Enough for any call of up to `max_tokens` tokens."""
+        return int(self._command("block_workspace_bytes", max_tokens=max_tokens))
+
+    def status(self) -> Status:
+        """See `Experts.status`."""
+        return self.experts.status()
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={list(tensor.shape)}" for name, tensor in self.named_buffers(recurse=False))

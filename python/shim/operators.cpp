@@ -1,0 +1,318 @@
+#include "operators.hpp"
+
+#include <array>
+#include <atomic>
+#include <utility>
+#include <variant>
+
+#include "core/backend.hpp"
+#include "core/check.hpp"
+#include "core/cuda.hpp"
+#include "counters.hpp"
+#include "descriptions.hpp"
+#include "moesaic/block.hpp"
+#include "moesaic/quantize.hpp"
+
+namespace moesaic::shim {
+namespace {
+
+std::atomic<bool> dependent_launch = true;
+
+Launch launch_on(Device device) { return {current_stream(device), dependent_launch.load(std::memory_order_relaxed)}; }
+
+std::optional<Tensor> view(const MaybeTensor& tensor, std::string_view name) {
+  return tensor ? std::optional(tensor->view(name)) : std::nullopt;
+}
+
+std::optional<Tensor> rows(const MaybeTensor& tensor, std::string_view name) {
+  return tensor ? std::optional(tensor->rows(name)) : std::nullopt;
+}
+
+/// A tensor with the leading dimensions of `model`.
+TorchTensor empty_rows(const TorchTensor& model, std::int64_t width, DType dtype, Device device) {
+  std::vector<std::int64_t> shape(model.shape().begin(), model.shape().end());
+  if (!shape.empty()) shape.back() = width;
+  return TorchTensor::empty(dtype, device, shape);
+}
+
+/// Runs `call` with the caller's workspace, or else with scratch from PyTorch and counters from the pool.
+template <class Size, class Call>
+void with_workspace(const MaybeTensor& given, Device device, Size bytes, Call call) {
+  constexpr auto kCounters = static_cast<std::int64_t>(Workspace::kCounterBytes);
+  const Launch launch = launch_on(device);
+  if (given) {
+    const Tensor memory = given->view("workspace");
+    expect_shape("workspace", memory, {kAnySize});
+    require(memory.shape[0] >= kCounters, "workspace has {} bytes, but this call needs {}", memory.shape[0], bytes());
+    const Tensor scratch = memory.slice(0, kCounters, memory.shape[0] - kCounters);
+    return call(Workspace::from_parts(memory.slice(0, 0, kCounters), scratch), launch);
+  }
+  const TorchTensor memory = TorchTensor::bytes(device, bytes());
+  if constexpr (kHasCuda) {
+    if (device.is_cuda()) {
+      const CounterLease lease = lease_counters(device, launch.stream);
+      return call(Workspace::from_parts(lease.counters, memory.view("workspace")), launch);
+    }
+  }
+  call(Workspace(memory.view("workspace")), launch);
+}
+
+// Each of these types takes its part of a schema from the stack, in the order of its members.
+
+struct InputOptions {
+  Stack& stack;
+  MaybeTensor scale = stack.optional_tensor();
+  MaybeTensor global_scale = stack.optional_tensor();
+  std::optional<TorchString> format = stack.optional_string();
+  std::optional<std::int32_t> out_dtype = stack.optional_dtype();
+
+  [[nodiscard]] Input input(const Tensor& x) const {
+    require(scale.has_value() == format.has_value(), "quantised x needs both a scale and a format");
+    if (!format) return x;
+    return Quantized{x, scale->view("x.scale"), parse_input_format(format->text()),
+                     view(global_scale, "x.global_scale")};
+  }
+
+  [[nodiscard]] DType output_type(const Tensor& x) const {
+    if (out_dtype) return dtype_of(*out_dtype, "out_dtype");
+    require(!format, "quantised x needs out_dtype or out");
+    return x.dtype;
+  }
+
+  [[nodiscard]] Tensor given_output(const Tensor& out) const {
+    if (out_dtype) expect_dtype("out", out, {dtype_of(*out_dtype, "out_dtype")});
+    return out;
+  }
+};
+
+struct TokenArguments {
+  Stack& stack;
+  MaybeTensor ids = stack.optional_tensor();
+  MaybeTensor count = stack.optional_tensor();
+
+  [[nodiscard]] Tokens tokens() const { return {view(ids, "token_ids"), view(count, "token_count")}; }
+};
+
+struct RouterArguments {
+  Stack& stack;
+  TorchString description = stack.string();
+  MaybeTensor bias = stack.optional_tensor();
+  MaybeTensor table = stack.optional_tensor();
+
+  [[nodiscard]] Router router() const {
+    return router_from(description.text(), view(bias, "bias"), view(table, "table"));
+  }
+};
+
+struct LayerArguments {
+  Stack& stack;
+  TorchTensor storage = stack.tensor();
+  TorchString spec = stack.string();
+
+  [[nodiscard]] Experts experts() const { return experts_from(spec.text(), storage.view("storage")); }
+};
+
+struct ExpertsArguments {
+  Stack& stack;
+  TorchTensor x = stack.tensor();
+  TorchTensor ids = stack.tensor();
+  MaybeTensor gates = stack.optional_tensor();
+  LayerArguments layer{stack};
+  MaybeTensor expert_map = stack.optional_tensor();
+  bool packed = stack.flag();
+  InputOptions options{stack};
+};
+
+/// A call of the experts, converted.
+class ConvertedCall {
+ public:
+  explicit ConvertedCall(const ExpertsArguments& from)
+      : experts_(from.layer.experts()),
+        x_(from.x.view("x")),
+        input_(from.options.input(x_)),
+        routing_{from.ids.view("ids"), view(from.gates, "gates"), from.packed, view(from.expert_map, "expert_map")} {
+    expect_shape("ids", routing_.ids, {kAnySize, kAnySize});
+    expect_top_k(routing_.ids.shape[1]);
+  }
+
+  [[nodiscard]] const Experts& experts() const { return experts_; }
+  [[nodiscard]] const Tensor& x() const { return x_; }
+  [[nodiscard]] std::int64_t tokens() const { return routing_.ids.shape[0]; }
+  [[nodiscard]] int top_k() const { return static_cast<int>(routing_.ids.shape[1]); }
+
+  /// `method` is Experts::forward or Experts::unreduced.
+  template <class Method, class Output>
+  void run(Method method, const Output& out, const MaybeTensor& given) const {
+    with_workspace(
+        given, experts_.device(), [&] { return experts_.workspace_bytes(tokens(), top_k()); },
+        [&](const Workspace& workspace, const Launch& launch) {
+          (experts_.*method)(input_, routing_, out, workspace, launch);
+        });
+  }
+
+ private:
+  Experts experts_;
+  Tensor x_;
+  Input input_;
+  Routing routing_;
+};
+
+struct UnreducedArguments {
+  TorchTensor rows;
+  TorchTensor gates;
+  TorchTensor index;
+
+  static UnreducedArguments take(Stack& stack) { return {stack.tensor(), stack.tensor(), stack.tensor()}; }
+  [[nodiscard]] Unreduced parts() const { return {rows.view("rows"), gates.view("gates"), index.view("index")}; }
+};
+
+struct BlockArguments {
+  Stack& stack;
+  TorchTensor x = stack.tensor();
+  LayerArguments layer{stack};
+  RouterArguments router{stack};
+  MaybeTensor router_weight = stack.optional_tensor();
+  MaybeTensor router_bias = stack.optional_tensor();
+  MaybeTensor shared_storage = stack.optional_tensor();
+  std::optional<TorchString> shared_spec = stack.optional_string();
+  MaybeTensor shared_gate = stack.optional_tensor();
+  MaybeTensor logits = stack.optional_tensor();
+  TokenArguments tokens{stack};
+  MaybeTensor unquantized = stack.optional_tensor();
+  InputOptions options{stack};
+
+  [[nodiscard]] Block block() const {
+    Block result{router.router(), layer.experts(), borrow(view(router_weight, "router_weight")),
+                 borrow(view(router_bias, "router_bias"))};
+    require(shared_storage.has_value() == shared_spec.has_value(), "a shared expert needs both storage and a spec");
+    if (shared_storage) result.shared = experts_from(shared_spec->text(), shared_storage->view("shared"));
+    result.shared_gate = borrow(view(shared_gate, "shared_gate"));
+    return result;
+  }
+
+  void run(const Block& block, const Tensor& data, const Tensor& out, const MaybeTensor& given) const {
+    BlockInput input{.x = data, .logits = rows(logits, "logits"), .tokens = tokens.tokens()};
+    if (const Input converted = options.input(data); const auto* quantized = std::get_if<Quantized>(&converted)) {
+      input.quantized = *quantized;
+      input.x = rows(unquantized, "unquantized");
+    } else {
+      require(!unquantized, "unquantized is given, but x is not quantised");
+    }
+    with_workspace(
+        given, block.experts.device(), [&] { return block.workspace_bytes(data.shape[0]); },
+        [&](const Workspace& workspace, const Launch& launch) { block.forward(input, out, workspace, launch); });
+  }
+};
+
+}  // namespace
+
+void set_dependent_launch(bool enabled) { dependent_launch = enabled; }
+
+void route(Stack& stack) {
+  const TorchTensor logits = stack.tensor();
+  const RouterArguments arguments{stack};
+  const TokenArguments tokens{stack};
+
+  const Router router = arguments.router();
+  const Tensor matrix = logits.view("logits");
+  TorchTensor ids = empty_rows(logits, router.top_k, DType::i32, matrix.device);
+  TorchTensor gates = empty_rows(logits, router.top_k, DType::fp32, matrix.device);
+  router.route(matrix, ids.view("ids"), gates.view("gates"), tokens.tokens(), launch_on(matrix.device));
+  stack.push(std::move(ids));
+  stack.push(std::move(gates));
+}
+
+void experts(Stack& stack) {
+  const ExpertsArguments arguments{stack};
+  const ConvertedCall call(arguments);
+  TorchTensor out = empty_rows(arguments.x, call.experts().spec().hidden, arguments.options.output_type(call.x()),
+                               call.experts().device());
+  call.run(&Experts::forward, out.view("out"), std::nullopt);
+  stack.push(std::move(out));
+}
+
+void experts_out(Stack& stack) {
+  const TorchTensor out = stack.tensor();
+  const MaybeTensor workspace = stack.optional_tensor();
+  const ExpertsArguments arguments{stack};
+  ConvertedCall(arguments).run(&Experts::forward, arguments.options.given_output(out.view("out")), workspace);
+}
+
+void unreduced(Stack& stack) {
+  const ExpertsArguments arguments{stack};
+  const ConvertedCall call(arguments);
+  const ExpertsSpec& spec = call.experts().spec();
+  const Device device = call.experts().device();
+  const std::array<std::int64_t, 2> all_rows{spec.unreduced_rows(call.tokens(), call.top_k()), spec.hidden};
+  const std::array<std::int64_t, 2> choices{call.tokens(), call.top_k()};
+  UnreducedArguments out{TorchTensor::empty(arguments.options.output_type(call.x()), device, all_rows),
+                         TorchTensor::empty(DType::fp32, device, choices),
+                         TorchTensor::empty(DType::i32, device, choices)};
+  call.run(&Experts::unreduced, out.parts(), std::nullopt);
+  stack.push(std::move(out.rows));
+  stack.push(std::move(out.gates));
+  stack.push(std::move(out.index));
+}
+
+void unreduced_out(Stack& stack) {
+  const auto out = UnreducedArguments::take(stack);
+  const MaybeTensor workspace = stack.optional_tensor();
+  const ExpertsArguments arguments{stack};
+  Unreduced parts = out.parts();
+  parts.rows = arguments.options.given_output(parts.rows);
+  ConvertedCall(arguments).run(&Experts::unreduced, parts, workspace);
+}
+
+void finalize(Stack& stack) {
+  const auto arguments = UnreducedArguments::take(stack);
+  const Unreduced parts = arguments.parts();
+  TorchTensor out = empty_rows(arguments.index, parts.rows.shape[1], parts.rows.dtype, parts.rows.device);
+  moesaic::finalize(parts, out.view("out"), launch_on(parts.rows.device));
+  stack.push(std::move(out));
+}
+
+void finalize_out(Stack& stack) {
+  const TorchTensor out = stack.tensor();
+  const auto arguments = UnreducedArguments::take(stack);
+  const Unreduced parts = arguments.parts();
+  moesaic::finalize(parts, out.view("out"), launch_on(parts.rows.device));
+}
+
+void block(Stack& stack) {
+  const BlockArguments arguments{stack};
+  const Block layer = arguments.block();
+  const Tensor x = arguments.x.rows("x");
+  TorchTensor out =
+      empty_rows(arguments.x, layer.experts.spec().hidden, arguments.options.output_type(x), layer.experts.device());
+  arguments.run(layer, x, out.rows("out"), std::nullopt);
+  stack.push(std::move(out));
+}
+
+void block_out(Stack& stack) {
+  const TorchTensor out = stack.tensor();
+  const MaybeTensor workspace = stack.optional_tensor();
+  const BlockArguments arguments{stack};
+  arguments.run(arguments.block(), arguments.x.rows("x"), arguments.options.given_output(out.rows("out")), workspace);
+}
+
+void quantize_input(Stack& stack) {
+  const TorchTensor source = stack.tensor();
+  const TorchString format = stack.string();
+  QuantizeInputOptions options{.power_of_two_scales = stack.flag(), .static_scale = stack.optional_number()};
+  const MaybeTensor token_count = stack.optional_tensor();
+
+  options.token_count = view(token_count, "token_count");
+  const Tensor x = source.view("x");
+  Quantized out = quantized_layout(x, parse_input_format(format.text()), options);
+  const auto allocate = [&](Tensor& part) {
+    TorchTensor memory = TorchTensor::empty(part.dtype, x.device, part.sizes());
+    part.data = memory.view("out").data;
+    return memory;
+  };
+  Tensor absent = Tensor::of(nullptr, DType::fp32, x.device, {0});
+  std::array results{allocate(out.data), allocate(out.scale), allocate(out.global_scale ? *out.global_scale : absent)};
+  quantize(x, out, options, current_stream(x.device));
+  for (TorchTensor& result : results) stack.push(std::move(result));
+}
+
+}  // namespace moesaic::shim

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "moesaic/launch.hpp"
+#include "torch_abi.hpp"
+
+/// The operators' kernels. library.cpp has their schemas, which give the order of the arguments.
+namespace moesaic::shim {
+
+void route(Stack& stack);
+void experts(Stack& stack);
+void experts_out(Stack& stack);
+void unreduced(Stack& stack);
+void unreduced_out(Stack& stack);
+void finalize(Stack& stack);
+void finalize_out(Stack& stack);
+void block(Stack& stack);
+void block_out(Stack& stack);
+void quantize_input(Stack& stack);
+/// Everything that is not part of a forward pass.
+void command(Stack& stack);
+
+void set_dependent_launch(bool enabled);
+
+}  // namespace moesaic::shim
