@@ -22,6 +22,16 @@ using Json = nlohmann::ordered_json;
 constexpr const char* kLayoutKey = "moesaic_tuning";
 constexpr int kLayout = 1;
 
+template <class Enum>
+Enum read_name(const Config& saved, Enum (*parse)(std::string_view)) {
+  const std::string name = saved.text();
+  try {
+    return parse(name);
+  } catch (const ValueError&) {
+    saved.refuse("this version knows no such name");
+  }
+}
+
 Choice read_choice(const Config& saved) {
   Choice choice{saved["tokens"].integer(), {}, saved["us"].number(), saved["default_us"].number()};
   if (const Config schedule = saved["schedule"]) {
@@ -47,8 +57,8 @@ Json to_json(const Choice& choice) {
 Entry read_entry(const Config& saved) {
   Entry entry{{saved["library"].text(), saved["gpu"].text(), saved["sm_count"].integer()},
               {saved["experts"].integer(), saved["total_experts"].integer(), saved["top_k"].integer(),
-               saved["hidden"].integer(), saved["intermediate"].integer(), parse_format(saved["format"].text()),
-               parse_math(saved["math"].text()), saved["group"].integer(), saved["gated"].flag()},
+               saved["hidden"].integer(), saved["intermediate"].integer(), read_name(saved["format"], parse_format),
+               read_name(saved["math"], parse_math), saved["group"].integer(), saved["gated"].flag()},
               {}};
   for (const Config& choice : saved["choices"].list()) {
     const int previous = entry.choices.empty() ? 0 : entry.choices.back().tokens;
