@@ -18,6 +18,12 @@ double geometric_mean(const std::vector<double>& values) {
   return std::exp(sum / static_cast<double>(values.size()));
 }
 
+/// The end of a path says more than its start.
+std::string model_text(const std::string& name) {
+  constexpr std::size_t kWidth = 17;
+  return printable(name.size() <= kWidth ? name : "..." + name.substr(name.size() - (kWidth - 3)));
+}
+
 std::string ceilings_text(const bench::Ceilings& ceilings) {
   const std::string reads = fmt::format("reads {:.3f} TB/s", ceilings.bytes / 1e6);
   if (!ceilings.problem.empty()) return fmt::format("{}. FLOORS COUNT BYTES ALONE: {}", reads, ceilings.problem);
@@ -102,7 +108,7 @@ std::string heading(const Report& report) {
 
 std::string line(const Report& report, const Cell& cell) {
   const bench::Measurement& measured = cell.measurement;
-  std::string text = fmt::format("{:<17} {:<11} {:<4} {:>6} {:>10.1f} {:>7.4f}", printable(cell.model),
+  std::string text = fmt::format("{:<17} {:<11} {:<4} {:>6} {:>10.1f} {:>7.4f}", model_text(cell.model),
                                  cell.spec.format, cell.spec.math, cell.tokens, measured.us, measured.worst_row_error);
   if (report.ceilings) {
     const double floor = report.floor_us(cell);
