@@ -92,7 +92,7 @@ def _define_out(name: str, outputs: int = 1) -> Callable[..., None]:
 
     def call(*arguments: Any) -> None:
         if _records_gradient(arguments):
-            raise RuntimeError(f"{_INFERENCE_ONLY}: pass out= or workspace= only under torch.no_grad()")
+            raise RuntimeError(f"{_INFERENCE_ONLY}: out=, workspace= and unreduced need torch.no_grad()")
         if torch.compiler.is_compiling():
             kernel(*arguments)
         else:
@@ -124,19 +124,10 @@ def empty_unreduced(
     )
 
 
-def _spec_of(call: SimpleNamespace) -> Any:
+def _fake_output(call: SimpleNamespace) -> Tensor:
     if call.x.device != call.storage.device:
         raise ValueError(f"x is on {call.x.device}, but the experts are on {call.storage.device}")
-    return json.loads(call.spec)
-
-
-def _fake_output(call: SimpleNamespace) -> Tensor:
-    return empty_output(call.x, _spec_of(call)["hidden"], call.out_dtype)
-
-
-def _fake_unreduced(call: SimpleNamespace) -> tuple[Tensor, Tensor, Tensor]:
-    spec = _spec_of(call)
-    return empty_unreduced(call.x, call.ids.shape[-1], spec["hidden"], spec["experts"], call.out_dtype)
+    return empty_output(call.x, json.loads(call.spec)["hidden"], call.out_dtype)
 
 
 def _fake_finalize(call: SimpleNamespace) -> Tensor:
@@ -168,7 +159,6 @@ def _fake_quantize_input(call: SimpleNamespace) -> tuple[Tensor, Tensor, Tensor]
 
 route = _define("route", _fake_route)
 experts = _define("experts", _fake_output)
-unreduced = _define("unreduced", _fake_unreduced)
 finalize = _define("finalize", _fake_finalize)
 block = _define("block", _fake_output)
 quantize_input = _define("quantize_input", _fake_quantize_input)

@@ -26,8 +26,8 @@ def load(
     """One MoE block of a checkpoint folder or hub id: router, experts and shared expert.
 
     `device` is PyTorch's default device if absent. `math` is "fp8" where the checkpoint declares FP8 activations, else
-    the format's default. `draft` picks among the `mtp.*` blocks. Of a hub repository, at `revision`, only the shards that
-    hold this block are downloaded.
+    the format's default. `draft` picks among the `mtp.*` blocks. Of a hub repository, at `revision`, only the shards
+    that hold this block are downloaded.
     """
     target = device_name(torch.get_default_device() if device is None else device)
     folder = metadata_folder(checkpoint, revision)

@@ -178,8 +178,8 @@ class Experts(Module):
     ) -> Unreduced:
         """Stops before the weighted sum, which `finalize` does."""
         arguments = self._arguments(x, ids, gates, out_dtype, expert_map)
-        if workspace is None:
-            return Unreduced(*_ops.unreduced(*arguments))
+        if not isinstance(arguments[1], Tensor) or arguments[1].dim() != 2:
+            raise ValueError("ids must be a tensor of shape [T, k]")
         top_k, dtype = arguments[1].shape[-1], output_dtype(x, out_dtype)
         out = _ops.empty_unreduced(arguments[0], top_k, self.spec.hidden, self.spec.experts, dtype)
         _ops.unreduced_out(*out, memory_of(workspace), *arguments)

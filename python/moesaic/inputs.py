@@ -84,12 +84,22 @@ def memory_of(workspace: Workspace | None) -> Tensor | None:
     return workspace._buffers["_memory"]
 
 
+def _fp8_as_bytes(name: str, tensor: Tensor) -> Tensor:
+    if (found := getattr(tensor, "dtype", type(tensor))) != torch.float8_e4m3fn:
+        raise TypeError(f"{name} has type {found}, but must be torch.float8_e4m3fn")
+    return tensor.view(torch.uint8)
+
+
 def split_input(x: Tensor | Quantized, out_dtype: torch.dtype | None) -> tuple[Tensor, tuple[Any, ...]]:
     """x's elements, and the operators' last arguments, which are left out where they can be."""
     if out_dtype is not None and out_dtype not in (torch.bfloat16, torch.float16):
         raise TypeError(f"out_dtype is {out_dtype}, but must be torch.bfloat16 or torch.float16")
     if isinstance(x, Quantized):
-        return crossing(x.data), (crossing(x.scale), x.global_scale, x.format, out_dtype)
+        if x.format == "nvfp4":
+            data, scale = crossing(x.data), _fp8_as_bytes("x.scale", x.scale)
+        else:
+            data, scale = _fp8_as_bytes("x.data", x.data), crossing(x.scale)
+        return data, (scale, x.global_scale, x.format, out_dtype)
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor or moesaic.Quantized, not {type(x).__name__}")
     return x, () if out_dtype is None else (None, None, None, out_dtype)

@@ -16,7 +16,7 @@ from ._native import command
 
 @dataclass(frozen=True)
 class Groups:
-    """Experts form `count` runs. A run ranks by the sum of its `rank_by` largest keys; the best `keep` may be chosen."""
+    """Experts form `count` runs. A run ranks by the sum of its `rank_by` largest keys; the best `keep` stay open."""
 
     count: int
     keep: int

@@ -22,7 +22,7 @@ def tune(
 ) -> str:
     """What `moesaic tune` does: times the candidate schedules on this GPU, saves the best, and returns them as text.
 
-    `model` is a preset, a config.json, a checkpoint folder or a hub id. Later calls and later processes use the choices.
+    `model` is a preset, a config.json, a checkpoint folder or a hub id. Later calls and processes use the choices.
     """
     name = metadata_folder(model, revision=None) if "/" in os.fspath(model) else os.fspath(model)
     variant = {"format": format, "math": math, "tp": tp, "ep": ep}

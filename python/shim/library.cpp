@@ -86,7 +86,7 @@ class Library {
                         "(Tensor, Tensor)");
   library.define<experts>("_experts", experts_call, "Tensor");
   library.define<experts_out>("experts_out", out + experts_call, "()");
-  library.define<unreduced>("_unreduced", experts_call, "(Tensor, Tensor, Tensor)");
+  // Has no functional form: it leaves the padding between rows unwritten, and results must be repeatable.
   library.define<unreduced_out>(
       "unreduced_out",
       "Tensor(a!) rows, Tensor(b!) row_gates, Tensor(c!) index, Tensor(d!)? workspace, " + experts_call, "()");

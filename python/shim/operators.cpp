@@ -69,8 +69,12 @@ struct InputOptions {
   [[nodiscard]] Input input(const Tensor& x) const {
     require(scale.has_value() == format.has_value(), "quantised x needs both a scale and a format");
     if (!format) return x;
-    return Quantized{x, scale->view("x.scale"), parse_input_format(format->text()),
+    Quantized result{x, scale->view("x.scale"), parse_input_format(format->text()),
                      view(global_scale, "x.global_scale")};
+    // FP8 comes as bytes, since PyTorch's checks of operators cannot compare FP8 tensors.
+    Tensor& fp8 = result.format == InputFormat::nvfp4 ? result.scale : result.data;
+    if (fp8.dtype == DType::u8) fp8.dtype = DType::e4m3;
+    return result;
   }
 
   [[nodiscard]] DType output_type(const Tensor& x) const {
@@ -137,14 +141,13 @@ class ConvertedCall {
 
   [[nodiscard]] const Experts& experts() const { return experts_; }
   [[nodiscard]] const Tensor& x() const { return x_; }
-  [[nodiscard]] std::int64_t tokens() const { return routing_.ids.shape[0]; }
-  [[nodiscard]] int top_k() const { return static_cast<int>(routing_.ids.shape[1]); }
 
   /// `method` is Experts::forward or Experts::unreduced.
   template <class Method, class Output>
   void run(Method method, const Output& out, const MaybeTensor& given) const {
+    const auto top_k = static_cast<int>(routing_.ids.shape[1]);
     with_workspace(
-        given, experts_.device(), [&] { return experts_.workspace_bytes(tokens(), top_k()); },
+        given, experts_.device(), [&] { return experts_.workspace_bytes(routing_.ids.shape[0], top_k); },
         [&](const Workspace& workspace, const Launch& launch) {
           (experts_.*method)(input_, routing_, out, workspace, launch);
         });
@@ -236,22 +239,6 @@ void experts_out(Stack& stack) {
   const MaybeTensor workspace = stack.optional_tensor();
   const ExpertsArguments arguments{stack};
   ConvertedCall(arguments).run(&Experts::forward, arguments.options.given_output(out.view("out")), workspace);
-}
-
-void unreduced(Stack& stack) {
-  const ExpertsArguments arguments{stack};
-  const ConvertedCall call(arguments);
-  const ExpertsSpec& spec = call.experts().spec();
-  const Device device = call.experts().device();
-  const std::array<std::int64_t, 2> all_rows{spec.unreduced_rows(call.tokens(), call.top_k()), spec.hidden};
-  const std::array<std::int64_t, 2> choices{call.tokens(), call.top_k()};
-  UnreducedArguments out{TorchTensor::empty(arguments.options.output_type(call.x()), device, all_rows),
-                         TorchTensor::empty(DType::fp32, device, choices),
-                         TorchTensor::empty(DType::i32, device, choices)};
-  call.run(&Experts::unreduced, out.parts(), std::nullopt);
-  stack.push(std::move(out.rows));
-  stack.push(std::move(out.gates));
-  stack.push(std::move(out.index));
 }
 
 void unreduced_out(Stack& stack) {

@@ -9,7 +9,6 @@ namespace moesaic::shim {
 void route(Stack& stack);
 void experts(Stack& stack);
 void experts_out(Stack& stack);
-void unreduced(Stack& stack);
 void unreduced_out(Stack& stack);
 void finalize(Stack& stack);
 void finalize_out(Stack& stack);

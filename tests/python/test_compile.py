@@ -29,7 +29,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "moesaic":
             self.calls.append((operator, args))
-        return operator(*args)
+        return operator(*args, **(kwargs or {}))
 
 
 def quantized(x, format="fp8_block"):
@@ -92,7 +92,11 @@ def test_O1_fake_shapes_at_the_edges(device, tokens):
 
     def results():
         parts = [vars(quantized(x, format)).values() for format in INPUT_FORMATS]
-        tensors = [*experts.unreduced(x, ids), *(t for part in parts for t in part if isinstance(t, torch.Tensor))]
+        tensors = [
+            experts(x, ids),
+            *experts.unreduced(x, ids),
+            *(t for part in parts for t in part if isinstance(t, torch.Tensor)),
+        ]
         return [(t.shape, t.stride(), t.dtype) for t in tensors]
 
     real = results()

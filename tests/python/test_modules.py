@@ -102,7 +102,7 @@ def test_a_gradient_is_refused_when_it_is_asked_for(block, x, device):
         block(x),
         block.experts(x, ids, gates),
         block.experts(x.detach(), ids, gates.clone().requires_grad_()),
-        moesaic.finalize(*block.experts.unreduced(x, ids, gates)),
+        moesaic.finalize(x, gates, ids),
         block.router(logits)[1],
     ]
     for result in results:
@@ -110,6 +110,8 @@ def test_a_gradient_is_refused_when_it_is_asked_for(block, x, device):
             result.sum().backward()
     with pytest.raises(RuntimeError, match="inference-only"):
         block(x, out=torch.empty_like(x))
+    with pytest.raises(RuntimeError, match="inference-only"):
+        block.experts.unreduced(x, ids, gates)
     assert x.grad is None
 
 

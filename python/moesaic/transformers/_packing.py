@@ -130,8 +130,8 @@ class Packed(nn.Module):
                 if isinstance(tensor, StandIn):
                     value = values[name] if tensor._store is self._store else tensor.clone()
                     _replace(self, name, nn.Parameter(value, tensor.requires_grad))
-        del self._store
         self.__class__ = self._plain_class  # type: ignore[assignment]
+        del self._store
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._store.shapes or name in ACTIVATION_ATTRIBUTES:

@@ -83,6 +83,17 @@ class StandIn(Tensor):
             store.write(values[store])
         return written[0] if len(written) == 1 and isinstance(written[0], cls) else result
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        """PyTorch's own setter would swap the memory without any operation that could be seen here."""
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+            raise RuntimeError(f"{self!r} cannot change its shape, type or device; assign a new Parameter instead")
+        self.detach().copy_(values.detach())
+
     def _view(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         # A view must be an inference tensor exactly if its base is one.
         with torch.inference_mode(self.is_inference()):
