@@ -72,7 +72,7 @@ def time_layer(setup: Setup) -> None:
     import moesaic
 
     router = moesaic.Router(setup.top_k, renormalize=True)
-    experts = moesaic.Experts(*map(moesaic.Weights, (gate, up, down)))
+    experts = moesaic.Experts(moesaic.Weights(gate), moesaic.Weights(up), moesaic.Weights(down))
     ids, gates = router(logits)
     y = experts(x, ids, gates)
     setup.wait()

@@ -112,7 +112,7 @@ def empty_unreduced(
     """The number of rows is that of ExpertsSpec::unreduced_rows, in a form that takes a symbolic token count."""
     tokens, chunk, alignment = math.prod(x.shape[:-1]), CONSTANTS["chunk_tokens"], CONSTANTS["row_alignment"]
 
-    def rows_of(count: int) -> int:
+    def rows_of(count: int) -> Any:
         return (count * top_k + (alignment - 1) * (slots + 1)) // alignment * alignment
 
     rest = tokens % chunk

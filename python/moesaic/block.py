@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
@@ -111,6 +111,9 @@ class Block(Module):
             out = _ops.empty_output(data, experts.spec.hidden, output_dtype(x, out_dtype))
         _ops.block_out(out, memory_of(workspace), *arguments)
         return out
+
+    if TYPE_CHECKING:
+        __call__ = forward
 
     def workspace_bytes(self, max_tokens: int) -> int:
         """Enough for any call of up to `max_tokens` tokens."""

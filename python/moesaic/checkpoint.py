@@ -58,5 +58,10 @@ def _download(repository: str, files: list[str], revision: str | None) -> str:
 
     try:
         return snapshot_download(repository, revision=revision, allow_patterns=[glob.escape(name) for name in files])
-    except (errors.HFValidationError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
-        raise ValueError(f"checkpoint {repository!r} is neither a folder nor on the hub: {error}") from error
+    except (
+        errors.HFValidationError,
+        errors.LocalEntryNotFoundError,
+        errors.RepositoryNotFoundError,
+        errors.RevisionNotFoundError,
+    ) as error:
+        raise ValueError(f"checkpoint {repository!r} is no folder, and the hub did not give it: {error}") from error

@@ -6,7 +6,7 @@ import copy
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -166,6 +166,9 @@ class Experts(Module):
         _ops.experts_out(out, memory_of(workspace), *arguments)
         return out
 
+    if TYPE_CHECKING:
+        __call__ = forward
+
     def unreduced(
         self,
         x: Tensor | Quantized,
@@ -263,7 +266,7 @@ class Experts(Module):
                 for field, tensor in weights.tensors().items():
                     destination[_key(prefix, projection, field)] = tensor
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
         prefix: str,

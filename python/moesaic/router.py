@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
@@ -85,7 +85,8 @@ class Router(Module):
 
     def _adopt(self, description: str, bias: Tensor | None, table: Tensor | None) -> Self:
         fields: dict[str, Any] = json.loads(description)
-        self.spec = RouterSpec(**fields | {"groups": fields["groups"] and Groups(**fields["groups"])})
+        fields["groups"] = fields["groups"] and Groups(**fields["groups"])
+        self.spec = RouterSpec(**fields)
         self._description = description
         self.register_buffer("bias", bias)
         self.register_buffer("table", table)
@@ -104,6 +105,9 @@ class Router(Module):
         """
         chosen: tuple[Tensor, Tensor] = _ops.route(logits, *self._arguments(), token_ids, token_count)
         return chosen
+
+    if TYPE_CHECKING:
+        __call__ = forward
 
     def _arguments(self) -> tuple[str, Tensor | None, Tensor | None]:
         return self._description, self._buffers["bias"], self._buffers["table"]

@@ -92,11 +92,8 @@ def test_O1_fake_shapes_at_the_edges(device, tokens):
 
     def results():
         parts = [vars(quantized(x, format)).values() for format in INPUT_FORMATS]
-        tensors = [
-            experts(x, ids),
-            *experts.unreduced(x, ids),
-            *(t for part in parts for t in part if isinstance(t, torch.Tensor)),
-        ]
+        tensors = [t for part in parts for t in part if isinstance(t, torch.Tensor)]
+        tensors += [experts(x, ids), *experts.unreduced(x, ids)]
         return [(t.shape, t.stride(), t.dtype) for t in tensors]
 
     real = results()

@@ -77,12 +77,13 @@ def test_W4_graphs_from_one_stream_and_eager_calls_may_overlap(experts):
         assert all(same_bits(y, wanted) for y in outputs)
 
 
-def test_counters_grow_inside_a_capture_and_return_with_their_graphs(experts):
+def test_counters_grow_inside_a_capture_and_are_sound_after_their_graphs_are_gone(experts):
     inputs = random_inputs("cuda")
-    expected, pool = experts(*inputs), torch.cuda.graph_pool_handle()
+    expected = experts(*inputs)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(2):
+            pool = torch.cuda.graph_pool_handle()
             graphs = [torch.cuda.CUDAGraph() for _ in range(300)]  # more than the first allocation serves
             for graph in graphs:
                 graph.capture_begin(pool)
@@ -90,4 +91,4 @@ def test_counters_grow_inside_a_capture_and_return_with_their_graphs(experts):
                 graph.capture_end()
             graphs[-1].replay()
             assert same_bits(y, expected)
-            del graphs[:-1]
+            graphs.clear()

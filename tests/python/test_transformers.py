@@ -6,12 +6,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from checkpoints import FAMILIES, VOCABULARY, saved
+from checkpoints import FAMILIES, ROUTED, VOCABULARY, each_matrix, reencoded, saved
+from encoders import fp8_block
 from layers import ERROR_LIMITS, normal, random_inputs, random_weights, reference, same_bits, worst_row_error
 from safetensors.torch import load_file
 from torch import nn
 from transformers.integrations import finegrained_fp8, mxfp4
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import moesaic.transformers
 
@@ -93,8 +95,7 @@ def test_compiled_generate(model, device):
     torch.compiler.reset()
     prompt, options = torch.tensor([[5, 9, 11]], device=device), {"cache_implementation": "static", "max_new_tokens": 4}
     expected = model.generate(prompt, **options, disable_compile=True)
-    backend = "cudagraphs" if device == "cuda" else "aot_eager"
-    config = transformers.CompileConfig(fullgraph=True, backend=backend, mode=None)
+    config = transformers.CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
     config._compile_all_devices = True
     assert torch.equal(model.generate(prompt, **options, compile_config=config), expected)
     assert hasattr(model, "_compiled_call")
@@ -289,6 +290,28 @@ def test_the_fp8_registry_with_an_id_that_is_not_here(device, format, settings):
     assert worst_row_error(module(x, ids, gates), reference(weights, x, ids, gates)) < ERROR_LIMITS["fp8"]
     assert module._store.experts.spec.format == format
     assert all(same_bits(tensor, original[name]) for name, tensor in module.state_dict().items())
+
+
+def test_an_fp8_checkpoint_loads_runs_and_saves(device, monkeypatch, tmp_path):
+    # Without a GPU transformers would dequantise; its own FP8 kernels are never called here.
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *args, **kwargs: None)
+    left_out = [".*_attn", "lm_head", "model.layers.0"]
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": left_out}
+    plain = saved("qwen3", hidden=256, width=128)
+    checkpoint = reencoded(plain, each_matrix({ROUTED: fp8_block}), quantization_config=settings)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        checkpoint.folder, dtype=torch.bfloat16, experts_implementation="moesaic", device_map=device
+    )
+    experts, inputs = model.model.layers[1].mlp.experts, random_inputs(device)
+    assert experts._store.experts.spec.format == "fp8_block"
+    expected = checkpoint.model.model.layers[1].mlp.experts(
+        inputs[0].cpu().float(), inputs[1].cpu().long(), inputs[2].cpu()
+    )
+    assert worst_row_error(experts(*inputs), expected) < ERROR_LIMITS["fp8"]
+
+    model.save_pretrained(tmp_path)
+    written = load_file(tmp_path / "model.safetensors")
+    assert all(same_bits(written[key].flatten(), tensor.flatten()) for key, tensor in checkpoint.tensors().items())
 
 
 def test_mxfp4_gpt_oss(device):

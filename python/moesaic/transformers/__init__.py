@@ -53,7 +53,8 @@ def _experts_of(model: nn.Module) -> list[Any]:
 def _follow_config(model: PreTrainedModel) -> None:
     """Packs the experts whose config names us, and gives the others their plain weights back."""
     chosen = _NAME in model.get_experts_implementation().values()
-    for module in _experts_of(model) if chosen else [m for m in model.modules() if isinstance(m, Packed)]:
+    found: list[Any] = _experts_of(model) if chosen else [m for m in model.modules() if isinstance(m, Packed)]
+    for module in found:
         if needs_no_registry(module) or module.config._experts_implementation == _NAME:
             if can_pack(module):
                 pack(module)
@@ -72,8 +73,8 @@ def _then_follow_config(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-ALL_EXPERTS_FUNCTIONS.register(_NAME, run)  # type: ignore[no-untyped-call]
-ALL_FP8_EXPERTS_FUNCTIONS.register(_NAME, run)  # type: ignore[no-untyped-call]
+ALL_EXPERTS_FUNCTIONS.register(_NAME, run)
+ALL_FP8_EXPERTS_FUNCTIONS.register(_NAME, run)
 
 # A registry's function is first heard from inside a forward pass, which is too late if that pass is being compiled.
 PreTrainedModel.from_pretrained = classmethod(_then_follow_config(PreTrainedModel.from_pretrained.__func__))  # type: ignore

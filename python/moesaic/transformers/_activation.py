@@ -19,8 +19,8 @@ ACTIVATION_ATTRIBUTES = ("act_fn", "_apply_gate", *_ALPHA_NAMES, *_LIMIT_NAMES)
 
 def _probe() -> tuple[Tensor, Tensor]:
     """Every pair of 32 values, which reach far enough to meet any clamp."""
-    sizes = torch.tensor([0.125, 0.5, 1, 1.5, 2, 2.75, 3.5, 5, 6.5, 9, 13, 24, 50, 120, 1024, 32768], device="cpu")
-    values = torch.cat([-sizes, sizes])
+    sizes = [0.125, 0.5, 1, 1.5, 2, 2.75, 3.5, 5, 6.5, 9, 13, 24, 50, 120, 1024, 32768]
+    values = torch.tensor([sign * size for size in sizes for sign in (-1, 1)], dtype=torch.float32, device="cpu")
     gate, up = torch.meshgrid(values, values, indexing="ij")
     return gate, up
 

@@ -56,7 +56,8 @@ class Mxfp4Experts(_Experts):
         self.alpha, self.limit = source.alpha, source.limit
         hidden, width = source.hidden_size, source.intermediate_size
         for name, outputs, inputs in (("gate_up_proj", 2 * width, hidden), ("down_proj", hidden, width)):
-            blocks = _unswizzled(getattr(source, name))[:, :outputs, : inputs // 2].unflatten(2, (-1, 16))
+            blocks = _unswizzled(getattr(source, name))[:, :outputs, : inputs // 2]
+            blocks = blocks.reshape(-1, outputs, inputs // 32, 16)
             scales = _unswizzled(getattr(source, f"{name}_precision_config").weight_scale)[:, :outputs, : inputs // 32]
             for suffix, tensor in (("blocks", blocks), ("scales", scales), ("bias", getattr(source, f"{name}_bias"))):
                 self.register_parameter(f"{name}_{suffix}", nn.Parameter(tensor.detach().contiguous(), False))
@@ -72,7 +73,7 @@ def adapt(block: Any) -> None:
     """If `block` is one of these, gives it experts that take (x, ids, gates), and a forward that calls them so."""
     experts = getattr(block, "experts", None)
     if type(block) is Llama4TextMoe and type(experts) is Llama4TextExperts:
-        block.experts = Llama4Experts(experts)
+        block.add_module("experts", Llama4Experts(experts))
         block.__class__ = Llama4Moe
     elif isinstance(experts, Mxfp4GptOssExperts):
         block.experts = Mxfp4Experts(experts)

@@ -69,13 +69,13 @@ def _replace(module: nn.Module, name: str, new: nn.Parameter) -> None:
     """Keeps the parameter's identity where PyTorch can, so that references taken earlier still reach the weight."""
     with contextlib.suppress(RuntimeError):
         old = module.get_parameter(name)
-        torch.utils.swap_tensors(old, new)
+        torch.utils.swap_tensors(old, new)  # type: ignore[no-untyped-call]
         new = old
     module._parameters[name] = new
 
 
-@torch.compiler.disable(reason="call moesaic.transformers.convert(model) before compiling")  # type: ignore[untyped-decorator]
-def pack(module: nn.Module) -> None:
+@torch.compiler.disable(reason="call moesaic.transformers.convert(model) before compiling")  # type: ignore[untyped-decorator, no-untyped-call]
+def pack(module: Any) -> None:
     """Moves the weights into packed storage and leaves stand-ins. A failure leaves the weights as they were."""
     if isinstance(module, Packed):
         if module.is_current():
@@ -88,10 +88,8 @@ def pack(module: nn.Module) -> None:
         del values
         for name, tensor in _own_tensors(module).items():
             _replace(module, name, parameter(store, name, tensor.requires_grad))
-    # CUDA graphs would otherwise copy the weights in, as they do their inputs.
-    torch._dynamo.mark_static_address(store.experts.storage, guard=False)
     module.__dict__["_store"] = store
-    module.__class__ = _packed_class(type(module))
+    module.__class__ = _packed_class(module.__class__)
 
 
 def run(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -149,7 +147,7 @@ class Packed(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if keep_vars:
             return
         for name, values in self._store.read().items():
@@ -168,9 +166,9 @@ def _is_crowded(device: torch.device) -> bool:
 
 
 @functools.cache
-def _packed_class(plain: type[nn.Module]) -> type[Packed]:
+def _packed_class(plain: type) -> type[Packed]:
     return type(plain.__name__, (Packed, plain), {"_plain_class": plain})
 
 
-def _new_packed(plain: type[nn.Module]) -> Packed:
+def _new_packed(plain: type) -> Packed:
     return object.__new__(_packed_class(plain))

@@ -62,10 +62,8 @@ class StandIn(Tensor):
         self._store, self._name, self._geometry = store, name, geometry
         return self
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func.is_view:
             return args[0]._view(func, *args[1:], **kwargs)
