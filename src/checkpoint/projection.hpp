@@ -37,7 +37,7 @@ class Projection {
   /// The static scale of an expert's input.
   [[nodiscard]] Piece input_scale(int expert) const;
 
-  /// For errors: "int4 with fp16 scales for groups of 128".
+  /// For errors: "int4 with float16 scales for groups of 128".
   [[nodiscard]] std::string encoding() const;
   [[nodiscard]] Format format() const { return format_; }
   [[nodiscard]] Packing packing() const { return packing_; }
