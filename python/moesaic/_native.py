@@ -14,6 +14,7 @@ from torch import Tensor
 
 torch.ops.load_library(str(Path(__file__).with_name("libmoesaic_torch.so")))  # type: ignore[no-untyped-call]
 
+_ERRORS = {error.__name__: error for error in (ValueError, TypeError, torch.OutOfMemoryError)}
 _DTYPE_NAMES = {"e4m3": "float8_e4m3fn", "e8m0": "float8_e8m0fnu"}
 
 
@@ -28,10 +29,8 @@ def retyped(error: Exception) -> Exception:
     """The error with its proper type, where only its text could cross."""
     text = str(error)
     kind, _, rest = text.partition(": ")
-    if kind == "TypeError":
-        return TypeError(rest)
-    if kind == "OutOfMemoryError":
-        return torch.OutOfMemoryError(rest)
+    if kind in _ERRORS:
+        return _ERRORS[kind](rest)
     if "Expected a value of type" in text:
         return TypeError(text.partition("\n")[0])
     return error

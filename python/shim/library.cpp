@@ -46,7 +46,7 @@ class Library {
     return text;
   }
 
-  /// Python sees std::invalid_argument as ValueError. Other types cannot cross the ABI, so the text names them.
+  /// What Python makes of an exception's type depends on PyTorch's version, so the text names it too.
   template <void (*kKernel)(Stack&)>
   static void boxed(StableIValue* values, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
     const Range range(label<kKernel>().c_str());
@@ -56,7 +56,7 @@ class Library {
     } catch (const TypeError& error) {
       throw std::invalid_argument(fmt::format("TypeError: {}", error.what()));
     } catch (const ValueError& error) {
-      throw std::invalid_argument(error.what());
+      throw std::invalid_argument(fmt::format("ValueError: {}", error.what()));
     } catch (const OutOfMemory& error) {
       throw std::runtime_error(fmt::format("OutOfMemoryError: {}", error.what()));
     }

@@ -145,5 +145,5 @@ def test_export_saves_and_loads(block, device, strict):
 
 def test_storage_from_another_build_is_refused(block, device):
     spec = block.experts._description.replace(moesaic.__version__, "0.0.1")
-    with pytest.raises(ValueError, match=r"packed by moesaic 0\.0\.1"):
+    with pytest.raises((ValueError, RuntimeError), match=r"packed by moesaic 0\.0\.1"):
         torch.ops.moesaic.experts(*random_inputs(device), block.experts.storage, spec)
