@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "checkpoint/ranges_text.hpp"
 #include "commands.hpp"
 #include "core/check.hpp"
 #include "core/cuda.hpp"
@@ -73,18 +74,6 @@ std::string layer_text(const LayerInfo& layer, const std::string& runs_here) {
   if (layer.bytes != 0) add("size", bytes_text(layer.bytes) + " a layer");
   add("runs here", layer.problem.empty() ? runs_here : "no: " + printable(layer.problem));
   return text;
-}
-
-/// "0-2, 5", for rising numbers.
-std::string ranges_text(const std::vector<int>& numbers) {
-  std::vector<std::string> ranges;
-  for (auto first = numbers.begin(); first != numbers.end();) {
-    auto last = std::adjacent_find(first, numbers.end(), [](int a, int b) { return b != a + 1; });
-    if (last == numbers.end()) --last;
-    ranges.push_back(first == last ? std::to_string(*first) : fmt::format("{}-{}", *first, *last));
-    first = last + 1;
-  }
-  return list_of(ranges);
 }
 
 /// Layers that read the same.

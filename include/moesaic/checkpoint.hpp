@@ -16,7 +16,8 @@ namespace limits {
 inline constexpr std::int64_t kMaxJsonBytes = 100'000'000;  ///< a safetensors header or a shard index
 inline constexpr std::int64_t kMaxConfigBytes = 16'000'000;
 inline constexpr int kMaxJsonDepth = 32;
-inline constexpr int kMaxTensors = 1'000'000;
+inline constexpr int kMaxTensors = 1'000'000;  ///< also values in a config file
+inline constexpr int kMaxShards = 10'000;
 inline constexpr int kMaxLayers = 4096;
 }  // namespace limits
 

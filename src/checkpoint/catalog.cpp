@@ -28,7 +28,7 @@ std::optional<int> consume_number(std::string_view& text) {
   int number = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   std::string_view rest = text.substr(end - text.data());
-  if (error != std::errc{} || text[0] == '-' || (text[0] == '0' && text[1] != '.') || !consume(rest, ".")) return {};
+  if (error != std::errc{} || !consume(rest, ".") || text[0] == '-' || (text[0] == '0' && text[1] != '.')) return {};
   text = rest;
   return number;
 }
@@ -113,6 +113,8 @@ void Catalog::read_index() {
     auto known = numbers.find(*shard);
     if (known == numbers.end()) {
       check_inside(*shard, path);
+      if (shards_.size() == limits::kMaxShards)
+        fail("{} names more than the limit of {} shards", shown(path), shards_.size());
       known = numbers.emplace(*shard, shards_.size()).first;
       shards_.emplace_back(*shard);
     }

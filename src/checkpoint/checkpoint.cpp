@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/files.hpp"
+#include "checkpoint/ranges_text.hpp"
 #include "checkpoint/stored_block.hpp"
 #include "core/cuda.hpp"
 #include "core/parallel_for.hpp"
@@ -32,18 +33,12 @@ fs::path config_of(const fs::path& path) {
   return path / kConfigFile;
 }
 
-/// "0, 3-60".
 std::string numbers_text(const std::vector<LayerId>& layers, bool draft) {
-  std::vector<std::pair<int, int>> runs;
+  std::vector<int> numbers;
   for (const LayerId& layer : layers) {
-    if (layer.draft != draft) continue;
-    if (runs.empty() || runs.back().second != layer.index - 1) runs.emplace_back(layer.index, layer.index);
-    runs.back().second = layer.index;
+    if (layer.draft == draft) numbers.push_back(layer.index);
   }
-  std::vector<std::string> texts;
-  for (const auto& [first, last] : runs)
-    texts.push_back(first == last ? fmt::to_string(first) : fmt::format("{}-{}", first, last));
-  return texts.empty() ? "none" : fmt::to_string(fmt::join(texts, ", "));
+  return numbers.empty() ? "none" : ranges_text(numbers);
 }
 
 }  // namespace

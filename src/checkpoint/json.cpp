@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
 
@@ -129,7 +130,11 @@ Config Config::read(const fs::path& file) {
   const MappedFile mapped = MappedFile::open(file);
   check_size(mapped.bytes, file, limits::kMaxConfigBytes);
   const std::string text = with_special_floats_tagged(mapped.bytes);
-  scan_json(text, file, [](auto, const auto&) {});  // so that the tree is built only from text within the limits
+  // The tree is built only from text that is within the limits.
+  scan_json(text, file, [&file, values = 0](auto, const auto&) mutable {
+    if (++values > limits::kMaxTensors)
+      fail("{} holds more than the limit of {} values", shown(file), limits::kMaxTensors);
+  });
   auto document = std::make_shared<const Document>(Document{file, json::parse(text.data(), text.data() + text.size())});
   if (!document->root.is_object()) fail("{} does not hold a JSON object", shown(file));
   return {document, &document->root, ""};

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
 #include "checkpoint/decode.hpp"
 #include "checkpoint/files.hpp"
+#include "core/slot_header.hpp"
 #include "formats/format_table.hpp"
 
 namespace moesaic::checkpoint {
@@ -26,15 +28,16 @@ void set_format(ExpertsSpec& spec, Format format, int group, DType scale_dtype) 
                          : stored_or_default(info.scale_dtypes, as_scale_dtype(scale_dtype));
 }
 
-/// 4-bit weights meet FP8 activations only in a checkpoint that was made for that.
-bool declares_w4a8(const Quantizer& quantizer, Format format) {
-  return info_of(format).bits() == 4 && quantizer.format == format && quantizer.fp8_activations;
+/// 4-bit weights meet FP8 activations only in a checkpoint that was made for that. NVFP4 in blocks of 16 never does.
+bool declares_w4a8(const Quantizer& quantizer, const ExpertsSpec& spec) {
+  return info_of(spec.format).bits() == 4 && quantizer.format == spec.format && quantizer.fp8_activations &&
+         spec.group >= 32;
 }
 
 /// The `input_scale` of other modes, such as NVFP4's W4A4, is not an FP8 scale, and block formats scale dynamically.
 bool takes_static_scales(const Quantizer& quantizer, const ExpertsSpec& spec) {
-  return spec.math == Math::fp8 && (spec.format == Format::fp8_tensor || spec.format == Format::fp8_channel ||
-                                    declares_w4a8(quantizer, spec.format));
+  return spec.math == Math::fp8 &&
+         (spec.format == Format::fp8_tensor || spec.format == Format::fp8_channel || declares_w4a8(quantizer, spec));
 }
 
 }  // namespace
@@ -52,7 +55,7 @@ ExpertsSpec declared_spec(const Architecture& model, const Quantizer& quantizer,
   set_format(spec, routed ? quantizer.format : quantizer.shared_format.value_or(quantizer.format), quantizer.group,
              quantizer.scale_dtype);
   spec.zero_points = spec.format == Format::int4 && quantizer.zero_points;
-  if (declares_w4a8(quantizer, spec.format)) spec.math = Math::fp8;
+  if (declares_w4a8(quantizer, spec)) spec.math = Math::fp8;
   spec.static_scales = quantizer.static_scales && takes_static_scales(quantizer, spec);
   return spec;
 }
@@ -90,7 +93,7 @@ void StoredExperts::adopt_encoding() {
 
 void StoredExperts::choose_math(std::optional<Math> requested) {
   if (projections_.front().data_dtype() == DType::fp32 && requested == Math::fp16) spec_.format = Format::fp16;
-  const bool w4a8 = declares_w4a8(quantizer_, spec_.format);
+  const bool w4a8 = declares_w4a8(quantizer_, spec_);
   spec_.math = requested.value_or(w4a8 ? Math::fp8 : info_of(spec_.format).maths.front());
   spec_.static_scales =
       takes_static_scales(quantizer_, spec_) && std::ranges::any_of(projections_, &Projection::has_input_scale);
@@ -122,6 +125,10 @@ Experts StoredExperts::load(const Activation& activation, const LoadOptions& opt
   const auto slot_bytes = static_cast<std::int64_t>(spec_.slot_bytes(options.device.kind));
   Experts experts(spec_, Buffer::allocate(DType::u8, options.device, {spec_.experts, slot_bytes}),
                   allocate_status_word(options.device));
+  // Reloading one slot reads the scalars of all, those yet to be filled included.
+  const Tensor headers = experts.storage().slice(1, 0, SlotHeader::kBytes);
+  const std::vector<std::uint8_t> zeros(headers.count());
+  copy(Tensor::of(zeros.data(), DType::u8, Device::cpu(), headers.sizes()), headers, options.stream);
   experts.set_activation(activation, options.stream);
 
   // One expert at a time, so that no copy of the layer exists beside the packed one.

@@ -157,6 +157,8 @@ TEST_F(Checkpoints, ABadConfigIsRefusedByKey) {
   EXPECT_REFUSED(with("other", "{"), "config.json is not valid JSON", "line");
   EXPECT_REFUSED(with("other", std::string(100, '[') + std::string(100, ']')), "32 levels");
   EXPECT_REFUSED(with("other", std::string(limits::kMaxConfigBytes, ' ') + "1"), "the limit is 16000000");
+  EXPECT_REFUSED(with("other", fmt::format("[{}]", fmt::join(std::vector<int>(limits::kMaxTensors), ","))),
+                 "1000000 values");
   EXPECT_THAT(with("hidden_size", "100"), AllOf(HasSubstr("100"), HasSubstr("32")));
   EXPECT_THAT(with("num_experts", "2000"), AllOf(HasSubstr("2000"), HasSubstr("1024")));
   EXPECT_THAT(with("num_experts_per_tok", "5"), HasSubstr("5"));
@@ -239,6 +241,11 @@ TEST_F(Checkpoints, AnIndexPastTheLimitIsRefused) {
   for (int i = 0; i < limits::kMaxTensors; ++i) index += R"(,"":"a")";
   write_file(folder / "model.safetensors.index.json", index + "}}");
   EXPECT_REFUSED(bare().load({1}), "limit of 1000000 tensors");
+
+  std::map<std::string, std::string> shards;
+  for (int i = 0; i <= limits::kMaxShards; ++i) shards[std::to_string(i)] = fmt::format(R"("{}")", i);
+  write_file(folder / "model.safetensors.index.json", object_of({{"weight_map", object_of(shards)}}));
+  EXPECT_REFUSED(bare().load({1}), "limit of 10000 shards");
 }
 
 TEST_F(Checkpoints, C2AMissingTensorIsNamedWithItsExpert) {
@@ -281,6 +288,15 @@ TEST_F(Checkpoints, APreQuantScaleIsRefusedUnlessItIsOne) {
   set_part("pre_quant_scale", [](int, int inputs) { return filled(1, DType::fp16, {inputs}); });
   tensors[name(2, "down_proj.pre_quant_scale")] = filled(1.5F, DType::fp16, {kWidth});
   expect_problem_in_layer_1({name(2, "down_proj.pre_quant_scale"), "expert 2", "not supported"});
+}
+
+TEST_F(Checkpoints, BlocksThatMixGateAndUpAreRefused) {
+  config["quantization_config"] = R"({"quant_method": "fp8", "weight_block_size": [128, 128]})";
+  std::erase_if(tensors, [](const auto& entry) { return entry.first.starts_with("model.layers.1.mlp.experts"); });
+  const std::string experts = "model.layers.1.mlp.experts.";
+  tensors[experts + "gate_up_proj"] = filled(1, DType::e4m3, {kExperts, 2 * kWidth, kHidden});
+  tensors[experts + "gate_up_proj_scale_inv"] = filled(1, DType::fp32, {kExperts, 1, 1});
+  expect_problem_in_layer_1({"gate_up_proj_scale_inv", "mix gate and up"});
 }
 
 TEST_F(Checkpoints, C2AnUnusableScaleIsNamedWithItsExpert) {
