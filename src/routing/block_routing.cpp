@@ -105,7 +105,7 @@ Choices BlockRouting::run(std::int64_t first_token, int count, void* scratch, co
                     .shared_gates = reinterpret_cast<float*>(base + map.shared_gates)},
                    launch);
   }
-  choose(Selection::of(router, chunk_logits, tokens, first_token), {choices.ids, choices.gates}, launch);
+  choices.selection = Selection::of(router, chunk_logits, tokens, first_token);
   return choices;
 }
 

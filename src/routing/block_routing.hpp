@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "moesaic/router.hpp"
+#include "routing/selection.hpp"
 
 namespace moesaic::routing {
 
@@ -18,8 +19,9 @@ struct GatingWeights {
   void check(std::int64_t hidden, Device device) const;
 };
 
-/// Contiguous views into the scratch memory.
+/// Contiguous views into the scratch memory. `ids` and `gates` are still to be filled, by `choose` from `selection`.
 struct Choices {
+  Selection selection{};
   Tensor ids;                            ///< int32 [tokens, k]
   Tensor gates;                          ///< float32 [tokens, k]
   std::optional<Tensor> shared_gates{};  ///< float32 [tokens]: σ(shared_gate · x)
@@ -36,7 +38,7 @@ struct BlockRouting {
   /// Throws unless all of this can route `token_count` tokens on `device`. Launches nothing.
   void check(std::int64_t token_count, Device device) const;
 
-  /// Routes `count` > 0 tokens from `first_token` on. Needs `check` to have passed, the device to be current, and
+  /// Scores `count` > 0 tokens from `first_token` on. Needs `check` to have passed, the device to be current, and
   /// `scratch` to be `scratch_bytes` long and aligned to 256.
   [[nodiscard]] Choices run(std::int64_t first_token, int count, void* scratch, const Launch& launch) const;
 };

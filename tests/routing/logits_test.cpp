@@ -172,6 +172,7 @@ TEST_P(Logits, AChunkOfABlockIsRoutedAsItsLogitsAre) {
           {router, {.shared_gate = layer.shared_gate}, x, expected.logits, tokens}}) {
       block.check(20, device());
       const routing::Choices choices = block.run(8, 9, scratch.data, {});
+      routing::choose(choices.selection, {choices.ids, choices.gates}, {});
       EXPECT_TRUE(same_bits(choices.ids, ids.slice(0, 8, 9)));
       EXPECT_TRUE(same_bits(choices.gates, gates.slice(0, 8, 9)));
       EXPECT_TRUE(same_bits(choices.shared_gates.value(), expected.shared_gates.slice(0, 8, 9)));
