@@ -11,5 +11,6 @@ target_include_directories(moesaic_tests PRIVATE .)
 target_link_libraries(moesaic_tests PRIVATE moesaic_internal GTest::gmock GTest::gtest_main)
 # Test bodies take the optimiser far longer than they take to run.
 target_compile_options(moesaic_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+set_source_files_properties(core/reference.cpp support/tensors.cpp PROPERTIES COMPILE_OPTIONS -O2)
 
 add_test(NAME moesaic_tests COMMAND moesaic_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

@@ -118,6 +118,7 @@ class BlockCall {
     ExpertsCall chunk = part_of(routed_, first, count);
     chunk.ids = choices.ids;
     chunk.gates = choices.gates;
+    chunk.selection = choices.selection;
     if (chunk.shared) chunk.shared->gates = choices.shared_gates;
     if (shared_) {
       const Tensor& out = chunk.out.value();

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "moesaic/experts.hpp"
+#include "routing/selection.hpp"
 
 namespace moesaic {
 
@@ -24,6 +25,8 @@ struct ExpertsCall {
   /// Absent: top_k is 1 and every token goes to slot 0.
   std::optional<Tensor> ids{};
   std::optional<Tensor> gates{};
+  /// If set, `ids` and `gates` are only room for what this selects. A backend may select within its own kernel.
+  std::optional<routing::Selection> selection{};
   bool packed_ids = false;
   std::optional<Tensor> expert_map{};
   /// If set, rows from *token_count - first_token on choose no expert.

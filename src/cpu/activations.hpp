@@ -8,6 +8,9 @@
 /// The values that x and h have when they meet the weights.
 namespace moesaic::cpu {
 
+/// To FP16 for that math, else to BF16.
+void round_to_16_bits(std::span<float> row, Math math);
+
 /// Rounds one token's row as the layer's math demands. `static_scale` is 0 where scales are dynamic.
 void round_for_math(std::span<float> row, const ExpertsSpec& spec, float static_scale);
 

@@ -13,6 +13,7 @@
 #include "formats/activation.hpp"
 #include "formats/elements.hpp"
 #include "moesaic/limits.hpp"
+#include "routing/backends.hpp"
 
 namespace moesaic::cpu {
 namespace {
@@ -62,7 +63,9 @@ class Tile {
 
   void round_h() {
     for (std::size_t t = 0; t < visits_.size(); ++t) {
-      round_for_math(std::span(h_).subspan(t * spec_.intermediate, spec_.intermediate), spec_, header_.h_scale);
+      const std::span<float> row = std::span(h_).subspan(t * spec_.intermediate, spec_.intermediate);
+      round_to_16_bits(row, spec_.math);
+      round_for_math(row, spec_, header_.h_scale);
     }
   }
 
@@ -176,6 +179,7 @@ std::size_t scratch_bytes(const ExpertsSpec& spec, int tokens, int top_k) {
 }
 
 void run_experts(const ExpertsCall& call) {
+  if (call.selection) routing::choose(*call.selection, {call.ids.value(), call.gates.value()}, call.launch);
   if (call.unreduced) {
     const Choices choices(call);
     fill_rows(choices, call, call.unreduced->rows);

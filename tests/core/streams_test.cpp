@@ -1,0 +1,214 @@
+// Graphs, streams and sizes that only a GPU has.
+
+#if MOESAIC_CUDA
+
+#include <cuda_runtime_api.h>
+
+#include "bench/gpu.hpp"
+#include "core/cuda.hpp"
+#include "core/occupy.hpp"
+#include "core/projections.hpp"
+#include "core/reference.hpp"
+#include "moesaic/block.hpp"
+
+namespace moesaic::test {
+namespace {
+
+using OwnedStream = std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)>;
+
+OwnedStream new_stream() {
+  Stream stream = nullptr;
+  check_cuda(cudaStreamCreate(&stream), "create a stream");
+  return {stream, cudaStreamDestroy};
+}
+
+/// All that one call needs for itself.
+struct Call {
+  Call(const Experts& layer, const Batch& input)
+      : experts(layer),
+        batch(input.on(layer.device())),
+        dirty(layer.device(), layer.workspace_bytes(batch.ids.shape[0], static_cast<int>(batch.ids.shape[1]))),
+        out(batch.x.dtype, layer.device(), {batch.x.shape[0], batch.x.shape[1]}) {}
+
+  void enqueue(Stream stream) const { experts.forward(batch.x, batch.routing(), out, dirty.workspace, {stream}); }
+
+  Experts experts;
+  Batch batch;
+  DirtyWorkspace dirty;
+  Guarded out;
+};
+
+using Streams = DeviceTest;
+ON_GPU(Streams);
+
+TEST_P(Streams, GraphsSeeNewInputsAndReloadedWeightsW1W3C3G6) {
+  for (const Mode& mode : {kBf16, kFp8Static, kNvfp4}) {
+    const Layer first({.mode = mode, .biases = true});
+    const Layer second({.mode = mode, .biases = true, .seed = 9});
+    for (const int tokens : {2, 300}) {
+      Experts experts = first.on(device());
+      const Call call(experts, Batch::random(first.config, tokens, 2));
+      const auto replay = bench::gpu::capture([&] { call.enqueue(bench::gpu::stream()); });
+      EXPECT_THAT(to_bytes(call.out), ::testing::Each(0xFF)) << "nothing may run outside the captured stream";
+      run(experts, Batch::random(first.config, 900, 4));
+
+      int seed = 10;
+      for (const Layer* layer : {&first, &second, &first}) {
+        const Batch batch = Batch::random(first.config, tokens, 2, ++seed);
+        copy(batch.x, call.batch.x);
+        copy(batch.ids, call.batch.ids);
+        experts.reload(layer->weights);
+        replay();
+        replay();
+        EXPECT_TRUE(same_bits(call.out, run(layer->on(device()), call.batch))) << mode.name() << ", T=" << tokens;
+      }
+    }
+  }
+}
+
+TEST_P(Streams, AGraphOfBlocksFollowsTheTokenCountW1) {
+  const Layer layer({.mode = kFp8Block, .experts = 8});
+  for (const Mode& shared_mode : {kFp8Block, kBf16}) {
+    const Block block{.router = {.top_k = 2},
+                      .experts = layer.on(device()),
+                      .router_weight = on_device(Random(1).normal(DType::bf16, {8, 160}, 0.1F)),
+                      .shared = Layer({.mode = shared_mode, .experts = 1}).on(device())};
+    for (const int tokens : {4, 200}) {
+      const Buffer x = on_device(Batch::random(layer.config, tokens, 2).x);
+      const Buffer count = Buffer::allocate(DType::i32, device(), {1});
+      const DirtyWorkspace dirty(device(), block.workspace_bytes(tokens));
+      const auto three_layers = [&](const Tensor& y, const Launch& launch) {
+        block.forward({.x = x, .tokens = {.count = count}}, y, dirty.workspace, launch);
+        for (int i = 0; i < 2; ++i) block.forward({.x = y, .tokens = {.count = count}}, y, dirty.workspace, launch);
+      };
+      const Guarded replayed(DType::bf16, device(), {tokens, 160});
+      const Guarded eager(DType::bf16, device(), {tokens, 160});
+      const auto replay = bench::gpu::capture([&] { three_layers(replayed, {bench::gpu::stream()}); });
+      for (const int real : {tokens, 1, tokens - 1}) {
+        copy(filled(static_cast<float>(real), DType::i32, {1}), count);
+        replay();
+        three_layers(eager, {.dependent = false});
+        EXPECT_TRUE(same_bits(replayed, eager)) << real << " of " << tokens << " tokens";
+      }
+    }
+  }
+}
+
+TEST_P(Streams, OneLayerRunsOnTwoAtOnceW4) {
+  const Layer layer({.mode = kFp8Block, .experts = 16, .hidden = 512, .intermediate = 256});
+  const Experts experts = layer.on(device());
+  const std::array streams{new_stream(), new_stream()};
+  for (const auto& [few, many] : {std::pair{2, 5}, {3, 900}, {700, 900}}) {
+    const std::array<Call, 2> calls{
+        {{experts, Batch::random(layer.config, few, 4, 1)}, {experts, Batch::random(layer.config, many, 4, 2)}}};
+    for (int i = 0; i < 40; ++i) calls[i % 2].enqueue(streams[i % 2].get());
+    for (const Call& call : calls) EXPECT_TRUE(same_bits(call.out, run(experts, call.batch))) << few << " and " << many;
+  }
+}
+
+TEST_P(Streams, RunsBesideAKernelThatHoldsMostSmsW4) {
+  const Layer layer({.mode = kMxfp4, .experts = 16, .hidden = 512, .intermediate = 256});
+  const Experts experts = layer.on(device());
+  const std::array streams{new_stream(), new_stream()};
+  for (const int tokens : {3, 900}) {
+    const Call call(experts, Batch::random(layer.config, tokens, 4));
+    const Buffer expected = run(experts, call.batch);
+    occupy_sms(properties_of(device()).sm_count - 1, streams[0].get());
+    call.enqueue(streams[1].get());
+    EXPECT_TRUE(same_bits(call.out, expected)) << tokens << " tokens";
+  }
+}
+
+/// `times` copies of a matrix, one below the other.
+Buffer stacked(const Tensor& matrix, std::int64_t times) {
+  Tensor repeated = matrix.unsqueeze(0);
+  repeated.shape[0] = times;
+  repeated.strides[0] = 0;
+  const Buffer copies = Buffer::copy_of(repeated, matrix.device);
+  return {Tensor::of(copies.data, copies.dtype, copies.device, {times * matrix.shape[0], matrix.shape[1]}),
+          copies.owner};
+}
+
+using Large = DeviceTest;
+ON_GPU(Large);
+
+TEST_P(Large, RowsPastTwoToThe31G2) {
+  constexpr int kPart = 350;
+  constexpr int kParts = 107;
+  constexpr int kHidden = 7168;
+  for (const Mode& mode : {kBf16, kFp8Block}) {
+    const Layer layer({.mode = mode, .hidden = kHidden, .intermediate = 32});
+    const Experts experts = layer.on(device());
+    const Batch part = Batch::random(layer.config, kPart, 8).on(device());
+    const Buffer expected = run(experts, part);
+    const Batch batch{stacked(part.x, kParts), stacked(part.ids, kParts), stacked(part.gates, kParts)};
+    const DirtyWorkspace dirty(device(), experts.workspace_bytes(kPart * kParts, 8));
+    const auto check = [&](const Tensor& out) {
+      for (const int i : {0, 46, 93, kParts - 1}) {
+        EXPECT_TRUE(same_bits(out.slice(0, i * kPart, kPart), expected)) << mode.name() << ", part " << i;
+      }
+    };
+
+    // Rows far apart take the output past 2^31 elements too.
+    const Guarded wide(DType::bf16, device(), {kPart * kParts, 9 * kHidden});
+    const Tensor out = wide.slice(1, 0, kHidden);
+    copy(batch.x, out);
+    experts.forward(out, batch.routing(), out, dirty.workspace);
+    check(out);
+
+    const Guarded rows(DType::bf16, device(), {experts.spec().unreduced_rows(kPart * kParts, 8), kHidden});
+    const Guarded gates(DType::fp32, device(), {kPart * kParts, 8});
+    const Guarded index(DType::i32, device(), {kPart * kParts, 8});
+    experts.unreduced(batch.x, batch.routing(), {rows, gates, index}, dirty.workspace);
+    finalize({rows, gates, index}, batch.x);
+    check(batch.x);
+    EXPECT_TRUE(rows.guards_intact());
+  }
+}
+
+TEST_P(Large, WeightsPastTwoToThe32G2) {
+  const Layer layer({.experts = 3, .hidden = 2048, .intermediate = 512});
+  const Experts small = layer.on(device());
+  ExpertsSpec spec = small.spec();
+  spec.experts = 1024;
+  Experts large(spec, Guarded(DType::u8, device(), {1024, small.storage().shape[1]}));
+  large.set_activation({});
+  const std::array slots{0, 700, 1023};
+  large.reload(layer.weights, slots);
+  for (const int tokens : {2, 300}) {
+    Batch batch = Batch::random(layer.config, tokens, 2);
+    const Buffer expected = run(small, batch);
+    for (int& id : std::span(static_cast<int*>(batch.ids.data), batch.ids.count())) id = slots[id];
+    EXPECT_TRUE(same_bits(run(large, batch), expected)) << tokens << " tokens";
+  }
+}
+
+TEST_P(Large, ManySmallExpertsCalledOftenG5) {
+  constexpr int kExperts = 256;
+  Layer layer({.mode = kFp8Block, .experts = 1, .hidden = 4096, .intermediate = 256});
+  OwnedWeights weights = layer.weights_on(device());
+  layer.config.experts = kExperts;
+  // The experts share their codes, and differ in every scale.
+  Random random(5);
+  for_each_projection(weights, [&](Projection, Weights& projection) {
+    projection.data.shape[0] = kExperts;
+    projection.data.strides[0] = 0;
+    const Shape shape{kExperts, projection.scale->shape[1], projection.scale->shape[2]};
+    projection.scale = weights.buffers.emplace_back(on_device(random.uniform(DType::fp32, shape, 5e-5F, 3e-4F)));
+  });
+  layer.weights = weights;
+
+  const Call call(Experts(weights), Batch::random(layer.config, 8192, 6));
+  call.enqueue(nullptr);
+  const Buffer first = to_host(call.out);
+  EXPECT_TRUE(matches(first.slice(0, 8189, 3), reference(layer, call.batch.rows(8189, 3)), layer.config));
+  for (int i = 1; i <= 1000; ++i) {
+    call.enqueue(nullptr);
+    ASSERT_TRUE(i % 200 != 0 ? ::testing::AssertionSuccess() : same_bits(call.out, first)) << "call " << i;
+  }
+}
+
+}  // namespace
+}  // namespace moesaic::test
+
+#endif
