@@ -1,4 +1,4 @@
-# Compilers, flags and the libraries that every target uses.
+# Compilers and the flags that every target uses.
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -23,13 +23,17 @@ add_compile_definitions(MOESAIC_CUDA=$<BOOL:${MOESAIC_CUDA}>)
 
 if(MOESAIC_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES OFF)
-  set(CMAKE_CUDA_STANDARD 20)
   enable_language(CUDA)
   find_package(CUDAToolkit REQUIRED)
-  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a;--expt-relaxed-constexpr>")
+  # CMake 3.25 knows neither sm_90a nor that nvcc has C++20.
+  set(cuda_flags -std=c++20 -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr -Xfatbin=-compress-all)
+  if(MOESAIC_STRICT)
+    list(APPEND cuda_flags --Werror=all-warnings -Xptxas=--warn-on-spills,--warning-as-error)
+    list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CURRENT_LIST_DIR}/refuse-serialised-wgmma)
+  endif()
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
 endif()
 
-find_package(Eigen3 3.4 REQUIRED NO_MODULE)
-find_package(fmt 9 REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED)
-find_package(Threads REQUIRED)
+if(MOESAIC_STRICT)
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror>)
+endif()
