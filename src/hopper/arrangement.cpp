@@ -69,7 +69,8 @@ ScratchLayout fixed_scratch(const SlotLayout& layout, const ScratchNeeds& needs)
 /// The columns of Y that may exist at a time. Each slab reads h again, so Y gets more room where h is large.
 int y_column_budget(const SlotLayout& layout, const CallShape& shape, std::size_t fixed_bytes) {
   const std::size_t columns = std::size_t{kPanelRows} * layout.gemms[kSecondGemm].panels;
-  const std::size_t within_goal = (kScratchGoal - std::min(kScratchGoal, fixed_bytes)) / (2 * std::size_t{1} * max_rows(shape));
+  const std::size_t within_goal =
+      (kScratchGoal - std::min(kScratchGoal, fixed_bytes)) / (2 * std::size_t{1} * max_rows(shape));
   const std::size_t least = 2 * round_up<std::size_t>(ceil_div<std::size_t>(columns, kMaxSlabs), kSlabStep);
   return static_cast<int>(std::min(columns, std::max({within_goal, h_channels(layout) * 5 / 2, least})));
 }
@@ -97,7 +98,8 @@ TaskList task_list(const SlotLayout& layout, const CallShape& shape, const Sched
   tasks.second_span = span_of(layout, kSecondGemm, schedule, tasks.slab_row_tiles);
   tasks.slabs = ceil_div(tasks.second_row_tiles, tasks.slab_row_tiles);
   if (!shape.unreduced) {
-    tasks.combine_items = shape.tokens * ceil_div(tasks.slab_row_tiles * schedule.tile_rows, geometry.combine_columns());
+    tasks.combine_items =
+        shape.tokens * ceil_div(tasks.slab_row_tiles * schedule.tile_rows, geometry.combine_columns());
   }
   const int item_bytes = 2 * geometry.combine_columns() * (shape.choices + 1);
   const int items = std::min(ceil_div(tasks.combine_items, blocks), kCombineTaskBytes / item_bytes);
@@ -168,7 +170,8 @@ Arrangement arrange(const ExpertsSpec& spec, const SlotLayout& layout, const Cal
 
 std::size_t scratch_bytes(const ExpertsSpec& spec, int tokens, int top_k) {
   const SlotLayout layout = SlotLayout::of(spec);
-  const CallShape shape{.tokens = std::max(tokens, 1), .choices = top_k + 1, .buckets = spec.experts + 1, .staged = true};
+  const CallShape shape{
+      .tokens = std::max(tokens, 1), .choices = top_k + 1, .buckets = spec.experts + 1, .staged = true};
   const std::size_t fixed = fixed_scratch(layout, {shape, limits::kRowAlignment, false}).y;
   const std::size_t column_bytes = 2 * static_cast<std::size_t>(max_rows(shape));
   const std::size_t whole = fixed + column_bytes * kPanelRows * layout.gemms[kSecondGemm].panels;

@@ -21,8 +21,8 @@ inline constexpr int kMaxSortChunks = 64;
 
 struct CallShape {
   int tokens = 0;
-  int choices = 0;  ///< for each token, a fused shared expert included
-  int buckets = 0;  ///< experts, likewise
+  int choices = 0;      ///< for each token, a fused shared expert included
+  int buckets = 0;      ///< experts, likewise
   bool staged = false;  ///< x cannot be read as it is
   bool unreduced = false;
 

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cuda/atomic>
 
 #include "hopper/parameters.cuh"
 #include "hopper/ptx/barrier.cuh"
@@ -146,16 +145,5 @@ struct RingCursor {
     return shared_at<float>(p.shared.token_scales) + (stage * C::kStageBlocks + block) * p.cut.width;
   }
 };
-
-using DeviceCounter = cuda::atomic_ref<int, cuda::thread_scope_device>;
-
-/// Afterwards the whole warp sees what the counted tasks wrote.
-__device__ __forceinline__ void wait_for_count(int& counter, int count) {
-  if (ptx::lane() == 0) {
-    while (DeviceCounter(counter).load(cuda::memory_order_acquire) < count) {
-    }
-  }
-  __syncwarp();
-}
 
 }  // namespace moesaic::hopper

@@ -17,7 +17,9 @@ struct Strided {
 
   static Strided of(const std::optional<Tensor>& tensor) {
     if (!tensor) return {};
-    const auto stride = [&](int dim) { return dim < tensor->rank && tensor->shape[dim] > 1 ? tensor->strides[dim] : 0; };
+    const auto stride = [&](int dim) {
+      return dim < tensor->rank && tensor->shape[dim] > 1 ? tensor->strides[dim] : 0;
+    };
     return {tensor->data, stride(0), stride(1), tensor->dtype};
   }
 
@@ -64,11 +66,13 @@ struct Choices {
   [[nodiscard]] __device__ Choice at(int pair) const {
     const int token = pair / per_token;
     const int column = pair - token * per_token;
-    const bool padding = token_count != nullptr && first_token + token >= *token_count;
-    if (column == top_k) return {padding ? -1 : experts, shared_gates ? shared_gates.real(token) : 1.0F};
-
-    std::int64_t id = ids ? ids.integer(token, column) : first_expert;
-    float gate = gates ? gates.real(token, column) : 1.0F;
+    // In this order the three loads overlap, since none is used before the last is issued.
+    const std::int32_t real_tokens = token_count != nullptr ? *token_count : 0;
+    const Strided& source = column == top_k ? shared_gates : gates;
+    float gate = source ? source.real(token, column) : 1.0F;
+    std::int64_t id = ids && column < top_k ? ids.integer(token, column) : first_expert;
+    const bool padding = token_count != nullptr && first_token + token >= real_tokens;
+    if (column == top_k) return {padding ? -1 : experts, gate};
     if (packed) {
       gate = from_bf16(static_cast<std::uint16_t>(id));
       id >>= 16;
@@ -80,7 +84,8 @@ struct Choices {
   [[nodiscard]] __device__ int slot_of(std::int64_t id) const {
     if (status != nullptr && total_experts > 0 && (id < -1 || id > total_experts)) *status = 1;
     if (id < 0) return -1;
-    const std::int64_t slot = expert_map ? (id < map_size ? expert_map.integer(static_cast<int>(id)) : -1) : id - first_expert;
+    const std::int64_t slot =
+        expert_map ? (id < map_size ? expert_map.integer(static_cast<int>(id)) : -1) : id - first_expert;
     return slot >= 0 && slot < experts ? static_cast<int>(slot) : -1;
   }
 };

@@ -33,7 +33,8 @@ __device__ __forceinline__ void sum_choices_as(const Sum& sum, int token, Target
 #pragma unroll
     for (int j = 0; j < kBatch && first + j < sum.per_token; ++j) {
       const int row = __shfl_sync(ptx::kWholeWarp, own.row, first + j);
-      const auto* source = reinterpret_cast<const uint4*>(y + std::uint64_t{static_cast<std::uint32_t>(sum.y.stride)} * static_cast<std::uint32_t>(row));
+      const auto* source = reinterpret_cast<const uint4*>(y + std::uint64_t{static_cast<std::uint32_t>(sum.y.stride)} *
+                                                                  static_cast<std::uint32_t>(row));
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) {
         if (row >= 0 && present(piece)) rows[j][piece] = __ldcg(source + 32 * piece);

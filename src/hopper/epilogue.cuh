@@ -16,7 +16,8 @@ class Epilogue {
     const MatrixLayout& matrix = p.layout.gemms[task.gemm()];
     const auto row_value = [&](std::size_t offset, float absent) {
       if (offset == 0 || panel >= matrix.panels) return absent;
-      return reinterpret_cast<const float*>(task.slot + offset)[panel * codec::kPanelRows + threadIdx.x % codec::kWarpgroup];
+      return reinterpret_cast<const float*>(task.slot +
+                                            offset)[panel * codec::kPanelRows + threadIdx.x % codec::kWarpgroup];
     };
     header_ = reinterpret_cast<const float*>(task.slot)[ptx::lane() % 8];
     row_scale_ = row_value(matrix.row_scales, 1.0F);
@@ -29,8 +30,8 @@ class Epilogue {
     const int channel = panel_ * codec::kPanelRows + 4 * codec::quad();
     if (channel >= p_.sum.hidden) return;
     const int slab_columns = p_.tasks.slab_row_tiles * C::kConsumers * codec::kPanelRows;
-    std::byte* target = p_.sum.y.row(task_.tile.first_row + first_token()) +
-                        2 * (channel - (task_.range.slab & ~1) * slab_columns);
+    std::byte* target =
+        p_.sum.y.row(task_.tile.first_row + first_token()) + 2 * (channel - (task_.range.slab & ~1) * slab_columns);
     if (p_.sum.fp16) {
       store_rows<true>(totals, target);
     } else {
@@ -62,11 +63,14 @@ class Epilogue {
     std::byte* targets[2];
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
-      targets[odd] = reinterpret_cast<std::byte*>(rows.piece(first_row + first_token() + odd, 8 * atom + codec::quad() / 4)) +
-                     codec::quad() % 4 * 4;
+      targets[odd] =
+          reinterpret_cast<std::byte*>(rows.piece(first_row + first_token() + odd, 8 * atom + codec::quad() / 4)) +
+          codec::quad() % 4 * 4;
     }
     for_each_token([&](int i, int token) {
-      const auto value = [&](int half) { return C::Codec::kWideScales ? clip(values[i + 2 * half], limit) : values[i + 2 * half]; };
+      const auto value = [&](int half) {
+        return C::Codec::kWideScales ? clip(values[i + 2 * half], limit) : values[i + 2 * half];
+      };
       if (token < tokens) {
         *reinterpret_cast<std::uint32_t*>(targets[token % 2] + token / 8 * 8 * codec::kAtomBytes) =
             round_pair(value(0), value(1), C::Codec::kOperand == DType::fp16);
@@ -77,7 +81,7 @@ class Epilogue {
  private:
   static constexpr int kRun = C::kWide ? 8 : 4;
 
-  static __device__ int first_token() { return static_cast<int>(threadIdx.x % 4 * 2); }
+  static __device__ int first_token() { return ptx::not_hoisted(static_cast<int>(threadIdx.x % 4 * 2)); }
 
   [[nodiscard]] __device__ float header(std::size_t offset) const {
     return __shfl_sync(ptx::kWholeWarp, header_, static_cast<int>(offset / sizeof(float)));
@@ -112,9 +116,10 @@ class Epilogue {
     float biases[4];
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
-      const float tensor_scale = header(offsetof(SlotHeader, tensor_scale) + sizeof(float) * (row < 2 ? first : second));
-      scales[row] = __shfl_sync(ptx::kWholeWarp, row_scale_, row, 4) * tensor_scale *
-                    C::Codec::output_scale(p_.layout.options);
+      const float tensor_scale =
+          header(offsetof(SlotHeader, tensor_scale) + sizeof(float) * (row < 2 ? first : second));
+      scales[row] =
+          __shfl_sync(ptx::kWholeWarp, row_scale_, row, 4) * tensor_scale * C::Codec::output_scale(p_.layout.options);
       biases[row] = __shfl_sync(ptx::kWholeWarp, bias_, row, 4);
     }
     for_each_token([&](int i, int /*token*/) {
@@ -151,7 +156,8 @@ class Epilogue {
     }
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      run[0][i] = gate_factor(kind, run[0][i], parameters) * (p_.layout.gated ? up_factor(kind, run[1][i], parameters) : 1.0F);
+      run[0][i] =
+          gate_factor(kind, run[0][i], parameters) * (p_.layout.gated ? up_factor(kind, run[1][i], parameters) : 1.0F);
       run[1][i] = gate_factor(kind, run[1][i], parameters);
     }
   }
@@ -159,7 +165,7 @@ class Epilogue {
   template <bool kFp16>
   __device__ __forceinline__ void store_rows(const Accumulators<C>& totals, std::byte* target) const {
     const int tokens = task_.tile.rows - first_token();
-    const auto stride = static_cast<std::uint32_t>(p_.sum.y.stride);
+    const auto stride = static_cast<std::uint32_t>(ptx::not_hoisted(static_cast<int>(p_.sum.y.stride)));
     for_each_token([&](int i, int token) {
       if (token < tokens) {
         *reinterpret_cast<uint2*>(target + std::uint64_t{stride} * token) = {

@@ -8,6 +8,7 @@
 #include "hopper/kernel.hpp"
 #include "hopper/passes.cuh"
 #include "hopper/planning.hpp"
+#include "routing/backends.hpp"
 
 namespace moesaic::hopper {
 namespace {
@@ -21,7 +22,8 @@ Kernel kernel_of(const ExpertsSpec& spec, bool wide) {
 
 Rows rows_of(const std::optional<Tensor>& tensor) {
   if (!tensor) return {};
-  return {static_cast<std::byte*>(tensor->data), tensor->strides[0] * static_cast<std::int64_t>(size_of(tensor->dtype))};
+  return {static_cast<std::byte*>(tensor->data),
+          tensor->strides[0] * static_cast<std::int64_t>(size_of(tensor->dtype))};
 }
 
 template <class T = std::byte>
@@ -60,7 +62,8 @@ Sum sum_of(const ExpertsCall& call, const Arrangement& arrangement, int per_toke
     y.data += call.first_row * y.stride;
   }
   const DType dtype = call.out ? call.out->dtype : call.unreduced->rows.dtype;
-  return {y, rows_of(call.out), rows_of(call.addend), call.spec.hidden, per_token, dtype == DType::fp16, call.spec.gates_on_input};
+  return {y,         rows_of(call.out),    rows_of(call.addend),    call.spec.hidden,
+          per_token, dtype == DType::fp16, call.spec.gates_on_input};
 }
 
 int scale_shift(InputFormat format) {
@@ -97,6 +100,18 @@ Staging staging_of(const ExpertsCall& call, const SlotLayout& layout, const Arra
   return staging;
 }
 
+/// Selects experts now, unless the kernel can.
+FusedRouting select_or_defer(const ExpertsCall& call, const Arrangement& arrangement) {
+  if (!call.selection) return {};
+  const std::optional<routing::LaneMap> map = routing::LaneMap::of(*call.selection);
+  if (arrangement.local_sort && call.tokens <= FusedRouting::kMaxTokens && map &&
+      map->per_lane <= FusedRouting::kMaxPerLane) {
+    return {call.tokens, *map, *call.selection};
+  }
+  routing::choose(*call.selection, {*call.ids, *call.gates}, call.launch);
+  return {};
+}
+
 Parameters parameters_of(const ExpertsCall& call, const SlotLayout& layout, const CallShape& shape,
                          const Arrangement& arrangement, const Staging& staging) {
   const ScratchLayout& scratch = arrangement.scratch;
@@ -125,8 +140,8 @@ Parameters parameters_of(const ExpertsCall& call, const SlotLayout& layout, cons
                         scratch_at<int>(call, scratch.entries), scratch_at<Target>(call, scratch.targets)},
                .progress = scratch_at<Progress>(call, scratch.progress + sizeof(int))};
   if (call.unreduced) {
-    p.unreduced = {static_cast<std::int32_t*>(call.unreduced->index.data), static_cast<float*>(call.unreduced->gates.data),
-                   call.first_row, call.spec.gates_on_input};
+    p.unreduced = {static_cast<std::int32_t*>(call.unreduced->index.data),
+                   static_cast<float*>(call.unreduced->gates.data), call.first_row, call.spec.gates_on_input};
   }
   return p;
 }
@@ -161,21 +176,26 @@ void run_experts(const ExpertsCall& call) {
   const int shared = call.shared ? 1 : 0;
   const CallShape shape{call.tokens, call.top_k + shared, spec.experts + shared, needs_staging(call, layout),
                         call.unreduced.has_value()};
-  const Schedule schedule = call.launch.schedule ? *call.launch.schedule : default_schedule({spec, call.tokens, call.top_k, sm_count});
+  const Schedule schedule =
+      call.launch.schedule ? *call.launch.schedule : default_schedule({spec, call.tokens, call.top_k, sm_count});
   const Arrangement arrangement = arrange(spec, layout, shape, schedule, sm_count);
   const Staging staging = staging_of(call, layout, arrangement);
-  const Parameters p = parameters_of(call, layout, shape, arrangement, staging);
+  Parameters p = parameters_of(call, layout, shape, arrangement, staging);
+  p.routing = select_or_defer(call, arrangement);
 
   stage_and_sort(p, staging, arrangement, scratch_at<int>(call, arrangement.scratch.histograms), call.launch);
-  const Grid grid{dim3(arrangement.blocks), dim3(arrangement.geometry.threads()), static_cast<std::size_t>(p.shared.bytes)};
+  const Grid grid{dim3(arrangement.blocks), dim3(arrangement.geometry.threads()),
+                  static_cast<std::size_t>(p.shared.bytes)};
   launch_kernel(kernel_of(spec, arrangement.geometry.is_wide()), grid, call.launch, p);
 }
 
 void finalize(const Unreduced& parts, const Tensor& out, const Launch& launch) {
   const int tokens = static_cast<int>(out.shape[0]);
   const int hidden = static_cast<int>(out.shape[1]);
-  const Sum sum{rows_of(parts.rows), rows_of(out), {}, hidden, static_cast<int>(parts.index.shape[1]), out.dtype == DType::fp16, false};
-  const Grid grid{dim3(ceil_div(tokens, kFinalizeWarps), ceil_div(hidden, kFinalizeColumns)), dim3(32 * kFinalizeWarps)};
+  const Sum sum{rows_of(parts.rows),      rows_of(out), {}, hidden, static_cast<int>(parts.index.shape[1]),
+                out.dtype == DType::fp16, false};
+  const Grid grid{dim3(ceil_div(tokens, kFinalizeWarps), ceil_div(hidden, kFinalizeColumns)),
+                  dim3(32 * kFinalizeWarps)};
   launch_kernel(finalize_rows, grid, launch, sum, Strided::of(parts.index), Strided::of(parts.gates), tokens,
                 static_cast<int>(parts.rows.shape[0]));
 }

@@ -14,7 +14,8 @@ __device__ __forceinline__ void quantize_staging(const Parameters& p, const Tile
 #pragma unroll 1
   for (int base = 0; base < tile.rows; base += 32 / kGroupLanes) {
     const int row = base + ptx::lane() / kGroupLanes;
-    const Fp8Piece result = quantize_piece(*staging.piece(row, 2 * part), *staging.piece(row, 2 * part + 1), false, rule);
+    const Fp8Piece result =
+        quantize_piece(*staging.piece(row, 2 * part), *staging.piece(row, 2 * part + 1), false, rule);
     if (row < tile.rows) {
       *p.h.piece(tile.first_row + row, group * kGroupLanes + part) = result.codes;
       if (part == 0) p.h_scales[group * p.max_rows + tile.first_row + row] = result.scale;
@@ -39,7 +40,8 @@ __device__ void finish(const Parameters& p) {
     }
     int* counter = &task.progress->first_gemm[range.tile];
     if (range.kind == TaskKind::second_gemm) counter = &task.progress->second_gemm[range.slab];
-    if (range.kind == TaskKind::combine) counter = range.slab + 2 < p.tasks.slabs ? &task.progress->combine[range.slab] : nullptr;
+    if (range.kind == TaskKind::combine)
+      counter = range.slab + 2 < p.tasks.slabs ? &task.progress->combine[range.slab] : nullptr;
 
     queue.slot().done.wait(queue.parity());
     queue.slot().free.arrive_as_warp();

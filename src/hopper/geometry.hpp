@@ -27,7 +27,9 @@ struct Geometry {
   [[nodiscard]] constexpr int combine_columns() const { return 256 * consumers; }
 
   /// The instruction width that serves a tile of `rows` tokens.
-  [[nodiscard]] constexpr int width_for(int rows) const { return rows <= width_step ? width_step : (rows + 15) / 16 * 16; }
+  [[nodiscard]] constexpr int width_for(int rows) const {
+    return rows <= width_step ? width_step : (rows + 15) / 16 * 16;
+  }
 };
 
 inline constexpr int kMaxStages = 12;

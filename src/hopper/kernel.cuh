@@ -5,6 +5,7 @@
 #include "hopper/finisher.cuh"
 #include "hopper/kernel.hpp"
 #include "hopper/loader.cuh"
+#include "hopper/prologue.cuh"
 #include "hopper/scheduler.cuh"
 
 namespace moesaic::hopper {
@@ -15,33 +16,16 @@ namespace moesaic::hopper {
 ///   loaders   --tokens---/
 template <class C>
 __global__ __launch_bounds__(C::kThreads, C::kWide ? 1 : 2) void experts_kernel(const __grid_constant__ Parameters p) {
-  using Sort = ChunkSort<C::kThreads>;
-  static_assert(sizeof(Sort) <= kSortBytes);
   constexpr int kScheduler = C::kConsumerWarps;
   constexpr int kFinisher = kScheduler + 1;
   const int warp = ptx::warp();
-  Sort& sort = *shared_at<Sort>(kControlBytes);
-  const bool local_sort = !C::kWide && p.local_sort;
-
   ptx::allow_next_kernel();
-  if (warp == kScheduler) control().init<C>(ptx::lane());
-  if constexpr (C::Codec::kLookup) {
-    for (int i = threadIdx.x; i < C::Codec::kTableEntries; i += C::kThreads) {
-      shared_at<uint2>(p.shared.table)[i] = C::Codec::table_entry(i, p.layout.options.exponent_scales);
-    }
-  }
-  if (local_sort) sort.clear(p.choices.buckets());
-  ptx::fence_shared_proxy();
-  __syncthreads();
+  set_up_block<C>(p, warp);
   ptx::wait_for_previous_kernel();
 
   const std::uint32_t ticket = warp == kScheduler ? draw_ticket(p) : 0;
-  if (local_sort) {
-    const auto only_chunk = [](int /*expert*/, int own) { return ChunkCounts{own, 0}; };
-    sort.run(p.choices, 0, p.choices.pairs, only_chunk, true, p.cut, local_plan(p),
-             blockIdx.x == 0 ? p.unreduced : UnreducedTargets{});
-    ptx::fence_shared_proxy();
-    __syncthreads();
+  if constexpr (!C::kWide) {
+    if (p.local_sort) plan_in_block<C>(p, warp, warp == kScheduler);
   }
 
   if (warp < C::kConsumerWarps) {

@@ -32,8 +32,8 @@ class Loader {
 
   /// Also waits until the sum of two slabs ago has read the part of Y that this task overwrites.
   __device__ void wait_for_inputs(const Task& task) const {
-    wait_for_count(task.progress->first_gemm[task.range.tile], p_.tasks.first_tasks);
-    if (task.range.slab >= 2) wait_for_count(task.progress->combine[task.range.slab - 2], p_.tasks.combine_tasks);
+    ptx::wait_for_count(&task.progress->first_gemm[task.range.tile], p_.tasks.first_tasks);
+    if (task.range.slab >= 2) ptx::wait_for_count(&task.progress->combine[task.range.slab - 2], p_.tasks.combine_tasks);
     if constexpr (!kQuantizes) ptx::fence_global_proxy();
   }
 
@@ -55,9 +55,10 @@ class Loader {
   __device__ void load_x(const Task& task) {
     const int rows = task.tile.rows;
     const int* entries = plan_of<C>(p_).entries + task.tile.first_entry;
+    const int lane = ptx::not_hoisted(ptx::lane());
     int tokens[kTokenRegisters];
 #pragma unroll
-    for (int i = 0; i < kTokenRegisters; ++i) tokens[i] = entries[min(32 * i + ptx::lane(), rows - 1)];
+    for (int i = 0; i < kTokenRegisters; ++i) tokens[i] = entries[min(32 * i + lane, rows - 1)];
 #pragma unroll
     for (int& token : tokens) token = static_cast<unsigned>(token) / p_.choices.per_token;
 
@@ -79,10 +80,11 @@ class Loader {
     });
   }
 
-  /// Rows past the tile's last keep what they held: a column of the product depends on no other, and is not stored.
+  /// Rows past the tile's last may hold anything: a column of the product depends on no other, and is not stored.
   __device__ void gather_atom(const int (&tokens)[kTokenRegisters], int rows, int atom, std::byte* target) const {
-    const int piece = ptx::lane() % 8;
-    const int first_row = ptx::lane() / 8;
+    const int lane = ptx::not_hoisted(ptx::lane());
+    const int piece = lane & 7;
+    const int first_row = lane >> 3;
     const int column = atom * codec::kAtomBytes + piece * 16;
     const bool present = column < p_.x_row_bytes;
     const std::byte* source = p_.x.data + (present ? column : 0);
@@ -92,18 +94,16 @@ class Loader {
     for (int base = 0; base < C::kMaxWidth; base += 4) {
       if (base % C::kGeometry.width_step == 0 && base >= rows) break;
       const std::uint32_t token = __shfl_sync(ptx::kWholeWarp, tokens[base / 32], base % 32 + first_row);
-      if (base + first_row < rows) {
-        ptx::copy_async_16(target + base * codec::kAtomBytes + codec::swizzled(base % 8 + first_row, piece) * 16,
-                           source + std::uint64_t{token} * stride, present);
-      }
+      ptx::copy_async_16(target + base * codec::kAtomBytes + codec::swizzled(base % 8 + first_row, piece) * 16,
+                         source + std::uint64_t{token} * stride, present);
     }
   }
 
   __device__ void gather_scales(const int (&tokens)[kTokenRegisters], int rows, int block, float* target) const {
 #pragma unroll
-    for (int i = 0; i < kTokenRegisters; ++i) {
-      const int row = 32 * i + ptx::lane();
-      if (row < rows) ptx::copy_async_4(target + row, p_.x_scales + (tokens[i] * p_.layout.gemms[kFirstGemm].blocks + block));
+    for (int i = 0, row = ptx::not_hoisted(ptx::lane()); i < kTokenRegisters; ++i, row += 32) {
+      if (row < rows)
+        ptx::copy_async_4(target + row, p_.x_scales + (tokens[i] * p_.layout.gemms[kFirstGemm].blocks + block));
     }
   }
 

@@ -1,14 +1,25 @@
 #pragma once
 
+#include <utility>
+
 #include "hopper/block_state.cuh"
 #include "hopper/ptx/wgmma.cuh"
 
 /// The main loop: one warpgroup multiplies one panel by one tile, in ascending order of inputs at every width.
 namespace moesaic::hopper {
 
-/// [cell][4 · (token / 8) + 2 · half + token % 2], for the tokens whose (token / 2) % 4 is the thread's lane in its quad.
+/// [cell][4 · (token / 8) + 2 · half + token % 2], for the tokens whose (token / 2) % 4 is the thread's lane in its
+/// quad.
 template <class C>
 using Accumulators = float[2][C::kMaxWidth / 2];
+
+/// `#pragma unroll` gives up on long bodies, and the accumulators would then go to local memory.
+template <int kCount, class Body>
+__device__ __forceinline__ void unrolled(Body&& body) {
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    (body(std::integral_constant<int, kIndex>{}), ...);
+  }(std::make_integer_sequence<int, kCount>{});
+}
 
 template <class C, int kWidth>
 class Multiplier {
@@ -96,15 +107,14 @@ class Multiplier {
   __device__ __forceinline__ void issue_decoded(const RingCursor& ring, int first_block, int first_cell,
                                                 Sums& sums) const {
     constexpr int kParts = kBlocks * C::kBlockAtoms * kCells;
-    constexpr int kBatch = C::kWide ? 2 : kSteps;
+    constexpr int kBatch = C::kWide || (Codec::kWideScales && kWidth > 16) ? 2 : kSteps;  // as registers allow
     const auto load = [&](int part) {
       const int atom = part / kCells;
       return typename Codec::Decoder(weights(ring, first_block + atom / C::kBlockAtoms), atom % C::kBlockAtoms,
                                      first_cell + part % kCells, p_.layout.options, shared_at<uint2>(p_.shared.table));
     };
     auto next = load(0);
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) {
+    unrolled<kParts>([&](auto part) {
       const auto decoder = next;
       if (part + 1 < kParts) next = load(part + 1);
       const ptx::Matrix b = tokens(ring, first_block * C::kBlockAtoms + part / kCells);
@@ -124,7 +134,7 @@ class Multiplier {
         }
         ptx::wgmma_commit();
       }
-    }
+    });
   }
 
   __device__ __forceinline__ void promote(const RingCursor& ring, int block, int cell, const float* products) {
@@ -150,9 +160,10 @@ template <class C, int kWidth = C::kGeometry.width_step>
 __device__ __forceinline__ void multiply(const Parameters& p, const Task& task, int consumer, RingCursor& ring,
                                          Accumulators<C>& totals) {
   if constexpr (kWidth < C::kMaxWidth) {
-    if (task.tile.rows > kWidth) return multiply<C, C::kGeometry.width_for(kWidth + 1)>(p, task, consumer, ring, totals);
+    if (task.tile.rows > kWidth)
+      return multiply<C, C::kGeometry.width_for(kWidth + 1)>(p, task, consumer, ring, totals);
   }
-  const bool gathered = task.gemm() == kFirstGemm && (!C::kFp8 || p.x_scales != nullptr);
+  bool gathered = task.gemm() == kFirstGemm && (!C::kFp8 || p.x_scales != nullptr);
   Multiplier<C, kWidth>(p, consumer, totals).run(ring, p.layout.gemms[task.gemm()].blocks, gathered);
 }
 

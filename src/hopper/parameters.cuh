@@ -7,6 +7,7 @@
 #include "hopper/pieces.cuh"
 #include "hopper/sort.cuh"
 #include "moesaic/workspace.hpp"
+#include "routing/lane_map.hpp"
 
 namespace moesaic::hopper {
 
@@ -46,6 +47,16 @@ struct Sum {
   bool unit_gates;
 };
 
+/// Top-k within the kernel, which saves a few tokens a launch.
+struct FusedRouting {
+  static constexpr int kMaxTokens = 8;  ///< a warp each
+  static constexpr int kMaxPerLane = 16;
+
+  int tokens = 0;  ///< 0 where the ids are given
+  routing::LaneMap map{};
+  routing::Selection selection{};
+};
+
 struct Parameters {
   SlotLayout layout;
   SharedLayout shared;
@@ -74,6 +85,7 @@ struct Parameters {
   bool local_sort;
   Plan plan;  ///< with `progress`, unused if `local_sort`
   Progress* progress;
+  FusedRouting routing;
 
   [[nodiscard]] __device__ const SlotHeader& header() const { return *reinterpret_cast<const SlotHeader*>(slots); }
 

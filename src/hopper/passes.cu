@@ -34,7 +34,8 @@ __device__ float read_channels(const Staging& s, int token, int channel, float (
     widen_piece(high, s.dtype == DType::fp16, values + 8);
     return 0.0F;
   }
-  const float scale = s.scales.real(token, channel >> s.scale_shift) * (s.global_scale != nullptr ? *s.global_scale : 1.0F);
+  const float scale =
+      s.scales.real(token, channel >> s.scale_shift) * (s.global_scale != nullptr ? *s.global_scale : 1.0F);
   if (s.dtype == DType::e4m3) {
     const codec::Words words = codec::load_words(row + channel);
 #pragma unroll
@@ -131,12 +132,21 @@ void stage_and_sort(const Parameters& p, const Staging& staging, const Arrangeme
   const int pairs = p.choices.pairs;
   const int chunk_pairs = pairs <= 2 * kThreads ? pairs : round_up(ceil_div(pairs, kMaxSortChunks), kThreads);
   const int chunks = arrangement.local_sort ? 0 : ceil_div(pairs, chunk_pairs);
-  const Sorting sorting{p.choices, p.cut, p.plan, p.unreduced, histograms, chunks, chunk_pairs,
-                        reinterpret_cast<int*>(p.progress), 2 * kMaxSlabs + arrangement.max_tiles};
+  const Sorting sorting{p.choices,
+                        p.cut,
+                        p.plan,
+                        p.unreduced,
+                        histograms,
+                        chunks,
+                        chunk_pairs,
+                        reinterpret_cast<int*>(p.progress),
+                        2 * kMaxSlabs + arrangement.max_tiles};
   const int counting = chunks > 1 ? chunks : 0;
-  const int staging_blocks = arrangement.staged ? ceil_div(staging.tokens * (staging.target_channels / 16), kThreads) : 0;
+  const int staging_blocks =
+      arrangement.staged ? ceil_div(staging.tokens * (staging.target_channels / 16), kThreads) : 0;
   if (counting + staging_blocks > 0) {
-    launch_kernel(count_and_stage, {dim3(counting + staging_blocks), dim3(kThreads)}, launch, sorting, staging, counting);
+    launch_kernel(count_and_stage, {dim3(counting + staging_blocks), dim3(kThreads)}, launch, sorting, staging,
+                  counting);
   }
   if (chunks > 0) launch_kernel(sort_chunks, {dim3(chunks), dim3(kThreads)}, launch, sorting);
 }

@@ -8,8 +8,8 @@ namespace moesaic::hopper {
 /// x in any of its forms, and the copy of it that the first GEMM can read.
 struct Staging {
   Rows source;
-  DType dtype;    ///< u8 for E2M1
-  Strided scales;  ///< absent for 16-bit x
+  DType dtype;      ///< u8 for E2M1
+  Strided scales;   ///< absent for 16-bit x
   int scale_shift;  ///< log2 of the channels that share a scale
   const float* global_scale;
   int tokens;

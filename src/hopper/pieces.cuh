@@ -57,8 +57,8 @@ __device__ __forceinline__ Fp8Piece quantize_piece(const float (&values)[16], Sc
   float largest[4] = {};
 #pragma unroll
   for (int i = 0; i < 16; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(values[i]));
-  const float dynamic =
-      activation_scale(group_max(fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]))), rule.power_of_two);
+  const float dynamic = activation_scale(group_max(fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]))),
+                                         rule.power_of_two);
   const float scale = rule.fixed != 0.0F ? rule.fixed : dynamic;
   float inverse;
   asm("rcp.approx.f32 %0, %1;" : "=f"(inverse) : "f"(scale));
@@ -89,7 +89,9 @@ struct AtomRows {
   std::byte* data;
   std::uint32_t atom_bytes;
 
-  [[nodiscard]] __device__ std::byte* atom(int index) const { return data + std::uint64_t{atom_bytes} * static_cast<std::uint32_t>(index); }
+  [[nodiscard]] __device__ std::byte* atom(int index) const {
+    return data + std::uint64_t{atom_bytes} * static_cast<std::uint32_t>(index);
+  }
 
   /// `index` counts 16-byte pieces along the whole row.
   [[nodiscard]] __device__ uint4* piece(int row, int index) const {

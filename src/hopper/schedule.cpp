@@ -11,7 +11,8 @@ constexpr int kNarrowRows = codec::kPanelRows;
 constexpr int kWideRows = 2 * codec::kPanelRows;
 
 double rows_per_expert(const Workload& workload) {
-  return static_cast<double>(workload.tokens) * workload.top_k / std::max(workload.spec.total_experts, workload.spec.experts);
+  return static_cast<double>(workload.tokens) * workload.top_k /
+         std::max(workload.spec.total_experts, workload.spec.experts);
 }
 
 }  // namespace

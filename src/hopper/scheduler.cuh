@@ -62,7 +62,8 @@ __device__ void schedule(const Parameters& p, std::uint32_t ticket) {
     Task task{.range = p.tasks.at(index, tiles), .progress = p.local_sort ? &p.counters->sets[set] : p.progress};
     const TaskKind kind = task.range.kind;
     if (kind == TaskKind::combine) {
-      wait_for_count(task.progress->second_gemm[task.range.slab], tiles * p.tasks.tasks_per_tile(task.range.slab));
+      ptx::wait_for_count(&task.progress->second_gemm[task.range.slab],
+                          tiles * p.tasks.tasks_per_tile(task.range.slab));
     } else if (kind != TaskKind::stop) {
       task.tile = plan.tiles[task.range.tile];
       task.slot = task.tile.expert == p.choices.experts ? p.shared_slot : p.slots + task.tile.expert * p.slot_stride;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <cub/block/block_scan.cuh>
+#include <cub/warp/warp_scan.cuh>
 
 #include "hopper/choices.cuh"
 #include "hopper/ptx/grid.cuh"
@@ -29,7 +30,67 @@ struct UnreducedTargets {
   float* gates;
   int first_row;
   bool unit_gates;
+
+  __device__ void store(int pair, Target target) const {
+    if (index == nullptr) return;
+    index[pair] = target.row < 0 ? -1 : first_row + target.row;
+    gates[pair] = unit_gates ? 1.0F : target.gate;
+  }
 };
+
+/// Entries, padded rows and tiles, in one word so that one scan sums them all.
+struct Totals {
+  static constexpr int kFieldBits = 21;
+  std::uint64_t word = 0;
+
+  static __device__ Totals of(int rows, TileCut cut) {
+    return {rows | static_cast<std::uint64_t>(round_up(rows, limits::kRowAlignment)) << kFieldBits |
+            static_cast<std::uint64_t>(cut.count(rows)) << (2 * kFieldBits)};
+  }
+
+  [[nodiscard]] __device__ int field(int index) const {
+    return static_cast<int>(word >> (index * kFieldBits)) & ((1 << kFieldBits) - 1);
+  }
+  [[nodiscard]] __device__ int entries() const { return field(0); }
+  [[nodiscard]] __device__ int rows() const { return field(1); }
+  [[nodiscard]] __device__ int tiles() const { return field(2); }
+};
+
+__device__ inline void write_tiles(int expert, int rows, Totals before, TileCut cut, Tile* tiles) {
+  const int count = cut.count(rows);
+#pragma unroll 1
+  for (int i = 0, done = 0; i < count; ++i) {
+    const int width = cut.next(rows - done, count - i);
+    tiles[before.tiles() + i] = {static_cast<std::int16_t>(expert), count == 1, width, before.entries() + done,
+                                 before.rows() + done};
+    done += width;
+  }
+}
+
+/// Sorts up to 32 pairs in one warp's registers, with experts in the order of their first pairs.
+__device__ inline void sort_in_warp(const Choices& choices, TileCut cut, const Plan& plan,
+                                    const UnreducedTargets& unreduced) {
+  const int pair = ptx::lane();
+  const Choice choice = pair < choices.pairs ? choices.at(pair) : Choice{-1, 0.0F};
+  const unsigned peers = __match_any_sync(ptx::kWholeWarp, choice.expert);
+  const int rank = __popc(peers & ((1U << pair) - 1));
+  const bool leads = choice.expert >= 0 && rank == 0;
+  const Totals own = leads ? Totals::of(__popc(peers), cut) : Totals{};
+  Totals before;
+  Totals all;
+  cub::WarpScan<std::uint64_t>::TempStorage unused;
+  cub::WarpScan<std::uint64_t>(unused).ExclusiveSum(own.word, before.word, all.word);
+  if (leads) write_tiles(choice.expert, __popc(peers), before, cut, plan.tiles);
+  if (pair == 0) *plan.tile_count = all.tiles();
+
+  before.word = __shfl_sync(ptx::kWholeWarp, before.word, __ffs(static_cast<int>(peers)) - 1);
+  if (choice.expert >= 0) plan.entries[before.entries() + rank] = pair;
+  if (pair < choices.pairs) {
+    plan.targets[pair] = {choice.expert < 0 ? -1 : before.rows() + rank, choice.gate};
+    unreduced.store(pair, plan.targets[pair]);
+  }
+  __syncwarp();
+}
 
 /// An expert's pairs in all chunks, and in those before this one.
 struct ChunkCounts {
@@ -76,24 +137,11 @@ struct ChunkSort {
         plan.entries[starts[expert].x + rank] = pair;
         plan.targets[pair].row = target.row = starts[expert].y + rank;
       }
-      if (unreduced.index != nullptr) {
-        unreduced.index[pair] = target.row < 0 ? -1 : unreduced.first_row + target.row;
-        unreduced.gates[pair] = unreduced.unit_gates ? 1.0F : target.gate;
-      }
+      unreduced.store(pair, target);
     }
   }
 
  private:
-  /// Three running totals in one word, so that one scan serves them all.
-  static constexpr int kFieldBits = 21;
-  static __device__ int field(std::uint64_t totals, int index) {
-    return static_cast<int>(totals >> (index * kFieldBits)) & ((1 << kFieldBits) - 1);
-  }
-  static __device__ std::uint64_t totals_of(int rows, TileCut cut) {
-    return rows | static_cast<std::uint64_t>(round_up(rows, limits::kRowAlignment)) << kFieldBits |
-           static_cast<std::uint64_t>(cut.count(rows)) << (2 * kFieldBits);
-  }
-
   /// Leaves each pair's expert and rank where its row will be.
   static __device__ void rank_within_warp(const Choices& choices, int begin, int end, std::uint16_t* warp_counts,
                                           Target* targets) {
@@ -116,7 +164,7 @@ struct ChunkSort {
     const int share = ceil_div(buckets, kThreads);
     const int begin = threadIdx.x * share;
     const int end = min(begin + share, buckets);
-    std::uint64_t totals = 0;
+    Totals totals;
     for (int expert = begin; expert < end; ++expert) {
       int own = 0;
       for (int warp = 0; warp < warps; ++warp) {
@@ -126,27 +174,17 @@ struct ChunkSort {
       }
       const ChunkCounts all = other_chunks(expert, own);
       starts[expert] = {all.total, all.before};
-      totals += totals_of(all.total, cut);
+      totals.word += Totals::of(all.total, cut).word;
     }
-    Scan(scan).ExclusiveSum(totals, totals);
+    Scan(scan).ExclusiveSum(totals.word, totals.word);
     for (int expert = begin; expert < end; ++expert) {
       const ChunkCounts all{starts[expert].x, starts[expert].y};
       if (all.total == 0) continue;
-      starts[expert] = {field(totals, 0) + all.before, field(totals, 1) + all.before};
+      starts[expert] = {totals.entries() + all.before, totals.rows() + all.before};
       if (first) write_tiles(expert, all.total, totals, cut, plan.tiles);
-      totals += totals_of(all.total, cut);
+      totals.word += Totals::of(all.total, cut).word;
     }
-    if (first && threadIdx.x == kThreads - 1) *plan.tile_count = field(totals, 2);
-  }
-
-  static __device__ void write_tiles(int expert, int rows, std::uint64_t before, TileCut cut, Tile* tiles) {
-    const int count = cut.count(rows);
-    for (int i = 0, done = 0; i < count; ++i) {
-      const int width = cut.next(rows - done, count - i);
-      tiles[field(before, 2) + i] = {static_cast<std::int16_t>(expert), count == 1, width, field(before, 0) + done,
-                                     field(before, 1) + done};
-      done += width;
-    }
+    if (first && threadIdx.x == kThreads - 1) *plan.tile_count = totals.tiles();
   }
 };
 

@@ -21,7 +21,9 @@ struct TileCut {
   int width;
   int step;
 
-  [[nodiscard]] MOESAIC_SHARED int count(int rows) const { return rows <= width ? int{rows > 0} : ceil_div(rows, width); }
+  [[nodiscard]] MOESAIC_SHARED int count(int rows) const {
+    return rows <= width ? int{rows > 0} : ceil_div(rows, width);
+  }
 
   /// Rows of the next tile, given those that remain and the tiles that are left to hold them.
   [[nodiscard]] MOESAIC_SHARED int next(int rows, int tiles) const {

@@ -28,7 +28,8 @@ auto with_codec(const ExpertsSpec& spec, Visitor&& visit) {
     case Format::mxfp4:
       return fp8 ? visit(Fp4AsFp8{}) : visit(Mxfp4{});
     case Format::nvfp4:
-      return fp8 ? visit(Fp4AsFp8{}) : visit(Nvfp4{});
+      if (fp8) return visit(Fp4AsFp8{});
+      return spec.group == 16 ? visit(Nvfp4{}) : visit(Nvfp4By32{});
     case Format::int4:
       break;
   }

@@ -9,7 +9,7 @@ namespace moesaic::codec {
 
 /// MXFP4 and NVFP4 as BF16, exactly. An E2M1 code whose sign, exponent and mantissa sit at bits 15, 8-7 and 6 is a
 /// BF16 of 2^-126 times its value, so a shift, a mask and one multiply by the scale decode two weights.
-template <bool kExponentScales>
+template <bool kExponentScales, int kGroup>
 struct Fp4AsBf16 : Codec {
   static constexpr DType kOperand = DType::bf16;
   static constexpr int kDepth = 64;
@@ -48,9 +48,9 @@ struct Fp4AsBf16 : Codec {
     Words words;
     Words scales;
 
-    __device__ Decoder(const std::byte* block, int /*atom*/, int cell, const Options& options, const uint2* /*table*/)
-        : words(load_vector(block, cell)),
-          scales(load_step_scales(block + kDataBytes, kExponentScales ? 2 : options.groups)) {}
+    __device__ Decoder(const std::byte* block, int /*atom*/, int cell, const Options& /*options*/,
+                       const uint2* /*table*/)
+        : words(load_vector(block, cell)), scales(load_step_scales(block + kDataBytes, kDepth / kGroup)) {}
 
     __device__ void decode(int cell, int step, std::uint32_t (&registers)[4]) const {
       const __nv_bfloat162 factors = kExponentScales ? powers_of_two(scales.at[step], cell) : e4m3_factors(cell, step);
@@ -84,7 +84,8 @@ struct Fp4AsBf16 : Codec {
   }
 };
 
-using Mxfp4 = Fp4AsBf16<true>;
-using Nvfp4 = Fp4AsBf16<false>;
+using Mxfp4 = Fp4AsBf16<true, 32>;
+using Nvfp4 = Fp4AsBf16<false, 16>;
+using Nvfp4By32 = Fp4AsBf16<false, 32>;
 
 }  // namespace moesaic::codec

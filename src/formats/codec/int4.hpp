@@ -50,9 +50,10 @@ struct Int4 : Codec {
       for (int i = 0; i < 2; ++i) {
         const int group = (2 * atom + i) * options.groups / 4;
         scales[i] = *reinterpret_cast<const std::uint32_t*>(tail + wide_scale_offset(quad(), group) + 4 * cell);
-        zero_points[i] = options.zero_points ? *reinterpret_cast<const std::uint16_t*>(
-                                                   tail + zero_points_offset(quad(), group, options.groups))
-                                             : 0x8888;
+        zero_points[i] =
+            options.zero_points
+                ? *reinterpret_cast<const std::uint16_t*>(tail + zero_points_offset(quad(), group, options.groups))
+                : 0x8888;
       }
     }
 

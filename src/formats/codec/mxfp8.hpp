@@ -23,7 +23,8 @@ struct Mxfp8 : Codec {
     Words halves[2];
     Words scales;
 
-    __device__ Decoder(const std::byte* block, int /*atom*/, int cell, const Options& /*options*/, const uint2* /*table*/)
+    __device__ Decoder(const std::byte* block, int /*atom*/, int cell, const Options& /*options*/,
+                       const uint2* /*table*/)
         : halves{load_vector(block, 2 * cell), load_vector(block, 2 * cell + 1)},
           scales(load_step_scales(block + kDataBytes, 2)) {}
 

@@ -33,7 +33,11 @@ struct Barrier {
   /// Returns once the phase of that parity is complete. A new barrier counts parity 1 as complete.
   __device__ void wait(std::uint32_t parity) {
     // As a C++ loop this would look divergent to the compiler, and so would all code after it.
-    asm volatile("{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra.uni retry;}" ::"r"(shared_address(&state)), "r"(parity) : "memory");
+    asm volatile(
+        "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra.uni retry;}" ::
+            "r"(shared_address(&state)),
+        "r"(parity)
+        : "memory");
   }
 };
 
@@ -44,6 +48,15 @@ __device__ __forceinline__ void fence_global_proxy() { asm volatile("fence.proxy
 /// Adds one, with release semantics across the device. Unlike an atomic, it does not wait for an answer.
 __device__ __forceinline__ void count_after_writes(int* counter) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(__cvta_generic_to_global(counter)) : "memory");
+}
+
+/// Spins until the counter reaches `count`, and then sees the writes that were counted. The whole warp calls this.
+__device__ __forceinline__ void wait_for_count(const int* counter, int count) {
+  asm volatile(
+      "{.reg .pred early; .reg .s32 seen; retry: ld.acquire.gpu.global.s32 seen, [%0];"
+      "setp.lt.s32 early, seen, %1; @early bra.uni retry;}" ::"l"(__cvta_generic_to_global(counter)),
+      "r"(count)
+      : "memory");
 }
 
 }  // namespace moesaic::ptx

@@ -11,6 +11,12 @@ __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWar
 
 __device__ __forceinline__ int warp() { return uniform(static_cast<int>(threadIdx.x / 32)); }
 
+/// Keeps what is computed from `value` out of the enclosing loops' preambles, where it would hold registers.
+__device__ __forceinline__ int not_hoisted(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 /// Lets the next kernel in the stream start its own prologue.
 __device__ __forceinline__ void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
