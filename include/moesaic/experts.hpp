@@ -8,7 +8,6 @@
 
 #include "moesaic/activation.hpp"
 #include "moesaic/launch.hpp"
-#include "moesaic/quantize.hpp"
 #include "moesaic/tensor.hpp"
 #include "moesaic/weights.hpp"
 #include "moesaic/workspace.hpp"

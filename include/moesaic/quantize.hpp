@@ -1,7 +1,6 @@
 #pragma once
 
 #include <optional>
-#include <vector>
 
 #include "moesaic/tensor.hpp"
 #include "moesaic/weights.hpp"
@@ -11,12 +10,6 @@
 ///  - one writes into the caller's contiguous tensors of those types and shapes, and allocates nothing;
 ///  - one allocates its result.
 namespace moesaic {
-
-/// Views together with the memory behind them.
-template <class Views>
-struct Owned : Views {
-  std::vector<Buffer> buffers{};  ///< one for each tensor, at the same address
-};
 
 struct QuantizeOptions {
   /// Inputs that share a scale. int4: 32, 64 or 128 (the default). nvfp4: 16 (the default) or 32.

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "moesaic/tensor.hpp"
 
@@ -36,8 +37,12 @@ struct ExpertWeights {
   Weights down;
 };
 
+/// Views together with the memory behind them.
 template <class Views>
-struct Owned;
+struct Owned : Views {
+  std::vector<Buffer> buffers{};  ///< one for each tensor, at the same address
+};
+
 using OwnedWeights = Owned<ExpertWeights>;
 
 /// How activations that are already quantised are stored.

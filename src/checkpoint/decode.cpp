@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/parallel_for.hpp"
+#include "core/scale_check.hpp"
 #include "formats/elements.hpp"
 #include "formats/format_table.hpp"
 
@@ -58,21 +59,6 @@ bool all_zero(const Tensor& codes) {
   const std::uint8_t magnitudes = codes.dtype == DType::e4m3 ? 0x7F : 0x77;
   const Buffer dense = Buffer::copy_of(codes, Device::cpu());
   return std::ranges::none_of(elements_of<std::uint8_t>(dense), [&](std::uint8_t code) { return code & magnitudes; });
-}
-
-/// The position of the first scale that is not finite, or is negative in a format without negative scales; -1 if none.
-/// Works on the codes, because these scales are up to an eighth of a layer's bytes.
-std::int64_t first_bad_group_scale(const Buffer& scales) {
-  const auto first = [](auto codes, auto is_bad) {
-    const auto found = std::ranges::find_if(codes, is_bad);
-    return found == codes.end() ? -1 : found - codes.begin();
-  };
-  if (size_of(scales.dtype) == 1) {
-    const std::uint8_t least = scales.dtype == DType::e4m3 ? 0x7F : 0xFF;
-    return first(elements_of<std::uint8_t>(scales), [least](std::uint8_t code) { return code >= least; });
-  }
-  const std::uint16_t exponent = scales.dtype == DType::bf16 ? 0x7F80 : 0x7C00;
-  return first(elements_of<std::uint16_t>(scales), [exponent](auto code) { return (code & exponent) == exponent; });
 }
 
 /// A zero scale is what some quantisers give weights that are all zero. Over any others it is a failed calibration.
@@ -135,7 +121,7 @@ Tensor Decoder::scale_of(const Projection& projection, const Piece& scale, const
   keep(scales);
   const ScaleKind kind = info_of(spec_.format).scale_kind;
   if (scales.dtype != DType::fp32) {
-    if (const std::int64_t bad = first_bad_group_scale(scales); bad >= 0) refuse_scale(scale, bad);
+    if (const std::optional<std::int64_t> bad = first_unusable_scale(scales)) refuse_scale(scale, *bad);
     return regrouped(projection, scales).unsqueeze(0);
   }
 

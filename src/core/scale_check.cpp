@@ -60,7 +60,7 @@ std::vector<Subject> subjects_of(const ExpertsSpec& spec, const ExpertWeights& l
 }
 
 template <class Word>
-std::uint64_t scan_on_host(const Tensor& tensor, CodeRange range) {
+std::uint64_t scan_words(const Tensor& tensor, CodeRange range) {
   const Walk walk = Walk::over(tensor, tensor);
   const std::int64_t run = walk.sizes[0];
   for (std::int64_t start = 0; start < walk.count(); start += run) {
@@ -83,15 +83,18 @@ std::uint64_t scan_on_host(const Tensor& tensor, CodeRange range) {
   return kNoOffender;
 }
 
+std::uint64_t scan_on_host(const Tensor& tensor, CodeRange range) {
+  std::uint64_t first = kNoOffender;
+  with_word_type(tensor.dtype, [&]<class Word>(Word) { first = scan_words<Word>(tensor, range); });
+  return first;
+}
+
 std::vector<std::uint64_t> first_offenders(const std::vector<Subject>& subjects, Stream stream) {
   std::vector<std::uint64_t> firsts(subjects.size());
   const Device device = subjects.front().tensor.device;
   if (!device.is_cuda()) {
-    for (std::size_t i = 0; i < subjects.size(); ++i) {
-      const Subject& subject = subjects[i];
-      with_word_type(subject.tensor.dtype,
-                     [&]<class Word>(Word) { firsts[i] = scan_on_host<Word>(subject.tensor, subject.rule.range); });
-    }
+    for (std::size_t i = 0; i < subjects.size(); ++i)
+      firsts[i] = scan_on_host(subjects[i].tensor, subjects[i].rule.range);
   } else if constexpr (kHasCuda) {
     const Buffer found = Buffer::allocate(DType::i64, device, {std::ssize(subjects)});
     fill_bytes(found, 0xFF, stream);
@@ -116,6 +119,11 @@ float value_at(const Subject& subject, std::int64_t position, Stream stream) {
 }
 
 }  // namespace
+
+std::optional<std::int64_t> first_unusable_scale(const Tensor& scales) {
+  const std::uint64_t first = scan_on_host(scales, scale_rule(scales.dtype).range);
+  return first == kNoOffender ? std::nullopt : std::optional<std::int64_t>(first);
+}
 
 void check_scales(const ExpertsSpec& spec, const ExpertWeights& weights, std::span<const int> slots, Stream stream) {
   const std::vector<Subject> subjects = subjects_of(spec, weights);
