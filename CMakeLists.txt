@@ -7,6 +7,7 @@ endif()
 option(MOESAIC_TESTS "Build the C++ tests" ${standalone})
 option(MOESAIC_PYTHON "Build the PyTorch extension" OFF)
 option(MOESAIC_STRICT "Make errors of warnings, register spills and serialised wgmma" OFF)
+option(MOESAIC_SANITIZE "Check host code for bad addresses and undefined behaviour" OFF)
 
 include(cmake/toolchain.cmake)
 include(cmake/libraries.cmake)

@@ -8,8 +8,14 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>")
-# Programs carry their C++ runtime, so that they run on another Linux machine.
-add_link_options("$<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>:-static-libstdc++;-static-libgcc>")
+
+if(MOESAIC_SANITIZE)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined;-fno-sanitize-recover=all>")
+  add_link_options(-fsanitize=address,undefined)
+else()
+  # Programs carry their C++ runtime, so that they run on another Linux machine.
+  add_link_options("$<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>:-static-libstdc++;-static-libgcc>")
+endif()
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   set(MOESAIC_CPU_FLAGS -march=x86-64-v3 CACHE STRING "Instruction set of the CPU backend's inner loops")

@@ -13,4 +13,8 @@ target_link_libraries(moesaic_tests PRIVATE moesaic_internal GTest::gmock GTest:
 target_compile_options(moesaic_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
 set_source_files_properties(core/reference.cpp support/tensors.cpp PROPERTIES COMPILE_OPTIONS -O2)
 
-add_test(NAME moesaic_tests COMMAND moesaic_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+# In shards, so that `ctest -j` uses several cores.
+foreach(shard RANGE 3)
+  add_test(NAME shard_${shard} COMMAND moesaic_tests --gtest_brief=1 WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(shard_${shard} PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${shard}")
+endforeach()
