@@ -22,8 +22,8 @@ DOWN = "model.layers.1.mlp.experts.down_proj"
 
 def load(name, device, implementation="moesaic", dtype=torch.bfloat16):
     return transformers.AutoModelForCausalLM.from_pretrained(
-        saved(name).folder, dtype=dtype, experts_implementation=implementation, device_map=device
-    )
+        saved(name).folder, dtype=dtype, experts_implementation=implementation
+    ).to(device)
 
 
 @torch.no_grad()
@@ -261,6 +261,14 @@ def test_an_overridden_gate_is_computed_or_refused_by_name(gate):
         assert type(module.down_proj) is nn.Parameter
 
 
+@pytest.mark.parametrize(("name", "value"), [("output_scale", nn.Parameter(torch.ones(6))), ("has_norm", True)])
+def test_a_step_that_would_be_dropped_is_refused_by_name(name, value):
+    module = Qwen3MoeExperts(config_like(random_weights("cpu"))).bfloat16()
+    setattr(module, name, value)
+    with pytest.raises(ValueError, match=name):
+        module(*random_inputs("cpu"))
+
+
 @pytest.mark.parametrize(
     ("format", "settings"),
     [
@@ -268,6 +276,7 @@ def test_an_overridden_gate_is_computed_or_refused_by_name(gate):
         ("fp8_block", {"weight_block_size": (128, 128), "scale_fmt": "ue8m0"}),
         ("fp8_tensor", {"weight_block_size": None, "activation_scheme": "static"}),
         ("mxfp4", {"weight_block_size": (128, 128), "scale_fmt": "ue8m0"}),
+        ("mxfp4", {"weight_block_size": (128, 128), "scale_fmt": "ue8m0", "activation_scheme": "static"}),
     ],
 )
 def test_the_fp8_registry_with_an_id_that_is_not_here(device, format, settings):
@@ -275,7 +284,8 @@ def test_the_fp8_registry_with_an_id_that_is_not_here(device, format, settings):
     model = nn.ModuleDict({"mlp": nn.ModuleDict({"experts": nn.Identity()})})
     config = config_like(weights, expert_dtype="fp4" if format == "mxfp4" else "fp8")
     model.config = config
-    quantization = SimpleNamespace(**{"dequantize": False, "activation_scheme": "dynamic", "scale_fmt": ""} | settings)
+    usual = {"dequantize": False, "activation_scheme": "dynamic", "scale_fmt": "", "expert_dtype": config.expert_dtype}
+    quantization = SimpleNamespace(**usual | settings)
     module = finegrained_fp8.replace_with_fp8_linear(model, quantization_config=quantization).mlp.experts
     module.to_empty(device=device)
     stack_into(module, weights)
@@ -300,8 +310,8 @@ def test_an_fp8_checkpoint_loads_runs_and_saves(device, monkeypatch, tmp_path):
     plain = saved("qwen3", hidden=256, width=128)
     checkpoint = reencoded(plain, each_matrix({ROUTED: fp8_block}), quantization_config=settings)
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        checkpoint.folder, dtype=torch.bfloat16, experts_implementation="moesaic", device_map=device
-    )
+        checkpoint.folder, dtype=torch.bfloat16, experts_implementation="moesaic"
+    ).to(device)
     experts, inputs = model.model.layers[1].mlp.experts, random_inputs(device)
     assert experts._store.experts.spec.format == "fp8_block"
     expected = checkpoint.model.model.layers[1].mlp.experts(
@@ -335,7 +345,7 @@ def test_mxfp4_gpt_oss(device):
         setattr(packed, f"{name}_precision_config", SimpleNamespace(weight_scale=in_triton(weights.scale)))
     x = normal(1, 9, model.config.hidden_size, seed=0, device=device)
     expected = in_float32(block)(x)[0]
-    block.experts, block.forward = packed, mxfp4.mlp_forward.__get__(block)
+    block.experts, block.forward = packed, lambda x: pytest.fail("the forward for Triton's kernels ran")
 
     moesaic.transformers.convert(model)
     assert worst_row_error(block(x)[0], expected) < ERROR_LIMITS["bf16"]

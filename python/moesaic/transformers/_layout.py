@@ -12,6 +12,11 @@ from torch import Tensor
 from ..weights import Weights
 
 _FP8_BLOCK = 128
+TENSOR_NAMES = frozenset(
+    projection + suffix
+    for projection in ("gate_up_proj", "up_proj", "down_proj")
+    for suffix in ("", "_blocks", "_scales", "_scale_inv", "_bias", "_activation_scale")
+)
 
 
 @dataclass(frozen=True)

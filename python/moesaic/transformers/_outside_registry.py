@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import _default_apply_gate
 from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
-from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts, GptOssMLP
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 
 from ._packing import run
@@ -77,6 +77,7 @@ def adapt(block: Any) -> None:
         block.__class__ = Llama4Moe
     elif isinstance(experts, Mxfp4GptOssExperts):
         block.experts = Mxfp4Experts(experts)
+        block.__class__ = GptOssMLP
     else:
         return
     # transformers and accelerate bind a forward to the instance. Under accelerate's hook it is called _old_forward.

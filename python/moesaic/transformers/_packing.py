@@ -13,7 +13,7 @@ from transformers.integrations.finegrained_fp8 import FP8Experts
 
 from ..experts import Activation
 from ._activation import ACTIVATION_ATTRIBUTES, identify
-from ._layout import Layout
+from ._layout import TENSOR_NAMES, Layout
 from ._stand_in import StandIn, Store, parameter
 
 _PLAIN_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -23,7 +23,16 @@ def _own_tensors(module: nn.Module) -> dict[str, nn.Parameter]:
     return dict(module.named_parameters(recurse=False))
 
 
+def _refuse_what_would_be_dropped(module: nn.Module) -> None:
+    """Another tensor, or another of transformers' `has_` switches, stands for a step that our experts lack."""
+    tensors = [name for name, _ in (*module.named_parameters(), *module.named_buffers()) if name not in TENSOR_NAMES]
+    switches = [name for name, value in vars(module).items() if name.startswith("has_") and value is True]
+    if unknown := tensors + [name for name in switches if name not in ("has_gate", "has_bias")]:
+        raise ValueError(f"{type(module).__name__} has {', '.join(unknown)}, which moesaic would not apply")
+
+
 def _format_of(module: Any) -> str | None:
+    _refuse_what_would_be_dropped(module)
     tensors = _own_tensors(module)
     if "down_proj_blocks" in tensors:
         return "mxfp4"

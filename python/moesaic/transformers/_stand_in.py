@@ -19,7 +19,9 @@ class Store:
     def __init__(self, tensors: dict[str, Tensor], layout: Layout, activation: Activation) -> None:
         self.layout = layout
         self.shapes = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-        self.experts = Experts(**self._weights(tensors), activation=activation, gates_on_input=layout.gates_on_input)
+        weights = self._weights(tensors)
+        math = None if weights["down"].input_scale is None else "fp8"
+        self.experts = Experts(**weights, activation=activation, math=math, gates_on_input=layout.gates_on_input)
 
     def _weights(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
         return {"gate": None} | {name: for_packing(view) for name, view in self.layout.views(tensors).items()}
