@@ -58,7 +58,7 @@ class Epilogue {
   /// Writes one cell of h as `atom` of the rows from `first_row`, which is a multiple of 8.
   __device__ __forceinline__ void store_h(const float* values, const AtomRows& rows, int atom, int first_row) const {
     float limit = INFINITY;
-    if (C::Codec::kWideScales && p_.static_scales) limit = kE4m3Max * header(offsetof(SlotHeader, h_scale));
+    if (C::Codec::kSaturates && p_.static_scales) limit = kE4m3Max * header(offsetof(SlotHeader, h_scale));
     const int tokens = task_.tile.rows - first_token();
     std::byte* targets[2];
 #pragma unroll
@@ -69,7 +69,7 @@ class Epilogue {
     }
     for_each_token([&](int i, int token) {
       const auto value = [&](int half) {
-        return C::Codec::kWideScales ? clip(values[i + 2 * half], limit) : values[i + 2 * half];
+        return C::Codec::kSaturates ? clip(values[i + 2 * half], limit) : values[i + 2 * half];
       };
       if (token < tokens) {
         *reinterpret_cast<std::uint32_t*>(targets[token % 2] + token / 8 * 8 * codec::kAtomBytes) =
@@ -118,8 +118,7 @@ class Epilogue {
     for (int row = 0; row < 4; ++row) {
       const float tensor_scale =
           header(offsetof(SlotHeader, tensor_scale) + sizeof(float) * (row < 2 ? first : second));
-      scales[row] =
-          __shfl_sync(ptx::kWholeWarp, row_scale_, row, 4) * tensor_scale * C::Codec::output_scale(p_.layout.options);
+      scales[row] = __shfl_sync(ptx::kWholeWarp, row_scale_, row, 4) * tensor_scale * C::Codec::kOutputScale;
       biases[row] = __shfl_sync(ptx::kWholeWarp, bias_, row, 4);
     }
     for_each_token([&](int i, int /*token*/) {

@@ -25,10 +25,8 @@ SlotLayout layout_with(const ExpertsSpec& spec) {
   layout.in_registers = Codec::kInRegisters;
   layout.lookup = Codec::kLookup;
   layout.gated = spec.gated;
-  layout.options = {.groups = Codec::kInRegisters ? Codec::kDepth / spec.group : 0,
-                    .zero_points = spec.zero_points,
-                    .exponent_scales = spec.format == Format::mxfp4 || spec.format == Format::mxfp8};
-  if (layout.options.exponent_scales) layout.row_scale = RowScale::largest_exponent;
+  layout.options = {.groups = Codec::kInRegisters ? Codec::kDepth / spec.group : 0, .zero_points = spec.zero_points};
+  if (spec.format == Format::mxfp4 || spec.format == Format::mxfp8) layout.row_scale = RowScale::largest_exponent;
   if (spec.format == Format::fp8_channel) layout.row_scale = RowScale::given;
   const int scale_bits = (Codec::kWideScales ? 16 : 8) + (spec.zero_points ? 4 : 0);
   layout.block_bytes = Codec::kDataBytes + layout.options.groups * kPanelRows * scale_bits / 8;

@@ -177,7 +177,8 @@ class PanelTransfer {
         auto* scales = reinterpret_cast<std::uint16_t*>(tail + codec::wide_scale_offset(quad, group));
         move_code(scales[row % 4], plain.scale, plain.row, column);
       } else {
-        const int offset = options.exponent_scales ? 254 - to_e8m0_up(row_value(matrix_.row_scales, row)) : 0;
+        const bool relative = transfer_.layout.row_scale == codec::RowScale::largest_exponent;
+        const int offset = relative ? 254 - to_e8m0_up(row_value(matrix_.row_scales, row)) : 0;
         auto* scales = reinterpret_cast<std::uint8_t*>(tail);
         move_code(scales[codec::scale_byte(row, group, options.groups)], plain.scale, plain.row, column, offset);
       }

@@ -19,7 +19,7 @@ __device__ __forceinline__ void set_up_block(const Parameters& p, int warp) {
   if (warp == 0) control().init<C>(ptx::lane());
   if constexpr (C::Codec::kLookup) {
     for (int i = threadIdx.x; i < C::Codec::kTableEntries; i += C::kThreads) {
-      shared_at<uint2>(p.shared.table)[i] = C::Codec::table_entry(i, p.layout.options.exponent_scales);
+      shared_at<uint2>(p.shared.table)[i] = C::Codec::table_entry(i);
     }
   }
   if constexpr (!C::kWide) {

@@ -2,17 +2,17 @@
 
 #include "formats/codec/dense.hpp"
 #include "formats/codec/fp4.hpp"
-#include "formats/codec/fp4_as_fp8.hpp"
 #include "formats/codec/int4.hpp"
+#include "formats/codec/mxfp4_as_fp8.hpp"
 #include "formats/codec/mxfp8.hpp"
 #include "moesaic/experts.hpp"
 
 namespace moesaic::codec {
 
-/// Calls `visit` with the codec that serves `spec`.
+/// Calls `visit` with the codec that serves `spec`. E4M3 cannot hold the weights of NVFP4 or INT4, so their W4A8 modes
+/// run in BF16 too.
 template <class Visitor>
 auto with_codec(const ExpertsSpec& spec, Visitor&& visit) {
-  const bool fp8 = spec.math == Math::fp8;
   switch (spec.format) {
     case Format::bf16:
       return visit(Bf16{});
@@ -26,9 +26,8 @@ auto with_codec(const ExpertsSpec& spec, Visitor&& visit) {
     case Format::mxfp8:
       return visit(Mxfp8{});
     case Format::mxfp4:
-      return fp8 ? visit(Fp4AsFp8{}) : visit(Mxfp4{});
+      return spec.math == Math::fp8 ? visit(Mxfp4AsFp8{}) : visit(Mxfp4{});
     case Format::nvfp4:
-      if (fp8) return visit(Fp4AsFp8{});
       return spec.group == 16 ? visit(Nvfp4{}) : visit(Nvfp4By32{});
     case Format::int4:
       break;

@@ -14,8 +14,8 @@ struct Fp4AsBf16 : Codec {
   static constexpr DType kOperand = DType::bf16;
   static constexpr int kDepth = 64;
   static constexpr int kDataBytes = kPanelRows * kDepth / 2;
-
-  static MOESAIC_SHARED float output_scale(const Options& /*options*/) { return kExponentScales ? 0.5F : 256.0F; }
+  static constexpr float kOutputScale = kExponentScales ? 0.5F : 256.0F;
+  static constexpr bool kSaturates = !kExponentScales && kGroup == 32;
 
   static MOESAIC_SHARED Place place(int word, int unit) { return nibble_step_place(word, unit); }
 

@@ -21,6 +21,7 @@ struct Int4 : Codec {
   static constexpr int kDepth = 128;  // the largest group, so that no scale is stored twice
   static constexpr int kDataBytes = kPanelRows * kDepth / 2;
   static constexpr bool kWideScales = true;
+  static constexpr bool kSaturates = kType == DType::bf16;
 
   static MOESAIC_SHARED Place place(int word, int unit) { return nibble_step_place(word, unit); }
 

@@ -13,8 +13,7 @@ struct Mxfp8 : Codec {
   static constexpr DType kOperand = DType::bf16;
   static constexpr int kDepth = 64;
   static constexpr int kDataBytes = kPanelRows * kDepth;
-
-  static MOESAIC_SHARED float output_scale(const Options& /*options*/) { return 0x1p-7F; }
+  static constexpr float kOutputScale = 0x1p-7F;
 
   static MOESAIC_SHARED Place place(int word, int unit) { return row_step_place(word, unit); }
 

@@ -44,7 +44,6 @@ enum class RowScale : std::uint8_t {
 struct Options {
   int groups = 0;  ///< scales for each row of a block
   bool zero_points = false;
-  bool exponent_scales = false;
 };
 
 /// Defaults, which each codec overrides where it differs.
@@ -54,9 +53,8 @@ struct Codec {
   static constexpr bool kBlockScales = false;  ///< one float for each cell of a block, kept apart from the data
   static constexpr bool kWideScales = false;   ///< 16 bits for each row and group, not 8
   static constexpr bool kLookup = false;       ///< decodes through a table in shared memory
-
-  /// Undoes the power of two that decoding leaves in the weights.
-  static MOESAIC_SHARED float output_scale(const Options& /*options*/) { return 1.0F; }
+  static constexpr bool kSaturates = false;    ///< serves a W4A8 mode in 16 bits, so static scales only limit h
+  static constexpr float kOutputScale = 1.0F;  ///< undoes the power of two that decoding leaves in the weights
 
   /// From four bytes in source order to the stored word, and back.
   static MOESAIC_SHARED std::uint32_t arrange(std::uint32_t source) { return source; }

@@ -7,16 +7,15 @@
 
 namespace moesaic::codec {
 
-/// MXFP4 and NVFP4 as E4M3. A block's scale picks a table of the eight magnitudes times that scale, and a byte permute
-/// looks four weights up in it.
-struct Fp4AsFp8 : Codec {
+/// MXFP4 as E4M3. A group's scale picks a table of the eight magnitudes times that scale, and a byte permute looks four
+/// weights up in it. That is exact for scales down to 2^-14 of the row's largest.
+struct Mxfp4AsFp8 : Codec {
   static constexpr DType kOperand = DType::e4m3;
   static constexpr int kDepth = 128;
   static constexpr int kDataBytes = kPanelRows * kDepth / 2;
   static constexpr bool kLookup = true;
   static constexpr int kTableEntries = 256;
-
-  static MOESAIC_SHARED float output_scale(const Options& options) { return options.exponent_scales ? 0x1p-6F : 8.0F; }
+  static constexpr float kOutputScale = 0x1p-6F;
 
   static MOESAIC_SHARED Place place(int word, int unit) { return row_step_place(word, unit); }
 
@@ -33,15 +32,10 @@ struct Fp4AsFp8 : Codec {
     return source;
   }
 
-  /// The factor in the table of a stored scale byte. A row's largest E8M0 scale, stored as 254, becomes 64.
-  static MOESAIC_SHARED float table_factor(std::uint8_t stored, bool exponent_scales) {
-    if (!exponent_scales) return from_e4m3(stored) / 8.0F;  // so that 6 × 448 fits E4M3
-    return stored == 255 ? 0.0F : from_e8m0(stored) * 0x1p-121F;
-  }
-
 #ifdef __CUDACC__
-  static __device__ uint2 table_entry(int stored, bool exponent_scales) {
-    const float factor = table_factor(stored, exponent_scales);
+  /// A row's largest scale is stored as 254 and becomes 64. Only groups of zeros can lie above it.
+  static __device__ uint2 table_entry(int stored) {
+    const float factor = stored == 255 ? 0.0F : from_e8m0(stored) * 0x1p-121F;
     std::uint32_t pairs[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

@@ -1,3 +1,0 @@
-#include "hopper/kernel.cuh"
-
-template moesaic::hopper::Kernel moesaic::hopper::experts_kernel_for<moesaic::codec::Fp4AsFp8>(bool);
