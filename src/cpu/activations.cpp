@@ -9,8 +9,10 @@
 namespace moesaic::cpu {
 namespace {
 
-/// int4 keeps its activations in BF16 even under FP8 math, which is more exact than that mode's definition.
-bool multiplies_in_fp8(const ExpertsSpec& spec) { return spec.math == Math::fp8 && spec.format != Format::int4; }
+/// int4 and nvfp4 keep their activations in BF16 even under FP8 math, which is more exact than those modes' definition.
+bool multiplies_in_fp8(const ExpertsSpec& spec) {
+  return spec.math == Math::fp8 && spec.format != Format::int4 && spec.format != Format::nvfp4;
+}
 
 void round_to_fp8(std::span<float> values, float scale) {
   for (float& value : values) value = from_e4m3(to_e4m3(value / scale)) * scale;
@@ -32,7 +34,11 @@ void dequantize(const Quantized& x, std::int64_t token, std::span<float> row) {
 }  // namespace
 
 void round_to_16_bits(std::span<float> row, Math math) {
-  for (float& value : row) value = math == Math::fp16 ? from_fp16(to_fp16(value)) : from_bf16(to_bf16(value));
+  if (math == Math::fp16) {
+    for (float& value : row) value = from_fp16(to_fp16(value));
+  } else {
+    for (float& value : row) value = from_bf16(to_bf16(value));
+  }
 }
 
 void round_for_math(std::span<float> row, const ExpertsSpec& spec, float static_scale) {

@@ -83,7 +83,7 @@ class Tile {
   [[nodiscard]] std::vector<float> project(Projection projection, std::int64_t first) const {
     const Weights& weights = projection_of(weights_, projection);
     std::vector<float> product(padded_tokens_ * kPanelRows);
-    multiply(weights, spec_.group, first, projection == kDown ? h_ : x_, product);
+    multiply(weights, spec_, first, projection == kDown ? h_ : x_, product);
     for (std::size_t t = 0; t < visits_.size(); ++t) {
       const float scale = header_.tensor_scale[projection] * (projection == kDown ? 1.0F : visits_[t].input_gate);
       for (int n = 0; n < kPanelRows; ++n) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "cpu/activations.hpp"
 #include "formats/elements.hpp"
 #include "formats/format_table.hpp"
 
@@ -53,7 +54,7 @@ void decode(Format format, const std::uint8_t* bytes, Eigen::Map<Eigen::ArrayXf>
 }
 
 /// W[row, first_column] and those after it.
-void dequantize(const Weights& weights, int group, std::int64_t row, std::int64_t first_column,
+void dequantize(const Weights& weights, const ExpertsSpec& spec, std::int64_t row, std::int64_t first_column,
                 Eigen::Map<Eigen::ArrayXf> values) {
   const FormatInfo& info = info_of(weights.format);
   const std::int64_t element = row * weights.data.strides[1] + first_column / info.values_per_element;
@@ -62,6 +63,7 @@ void dequantize(const Weights& weights, int group, std::int64_t row, std::int64_
   if (!weights.scale) return;
 
   const Tensor& scale = *weights.scale;
+  const int group = spec.group;
   const std::int64_t run = group > 0 ? group : values.size();
   std::int64_t index = (info.scale_kind == ScaleKind::block ? row / group : row) * scale.strides[1];
   if (group > 0) index += first_column / group;
@@ -71,11 +73,13 @@ void dequantize(const Weights& weights, int group, std::int64_t row, std::int64_
     auto segment = values.segment(start, std::min(run, values.size() - start));
     segment = (segment - zero) * load_float(scale.data, scale.dtype, index);
   }
+  // An int4 weight is the 16-bit number that dequantisers make of it. Every other format's is exact.
+  if (weights.format == Format::int4) round_to_16_bits({values.data(), values.data() + values.size()}, spec.math);
 }
 
 }  // namespace
 
-void multiply(const Weights& weights, int group, std::int64_t first_row, std::span<const float> inputs,
+void multiply(const Weights& weights, const ExpertsSpec& spec, std::int64_t first_row, std::span<const float> inputs,
               std::span<float> product) {
   const std::int64_t tokens = std::ssize(product) / kPanelRows;
   const std::int64_t width = std::ssize(inputs) / tokens;
@@ -87,7 +91,7 @@ void multiply(const Weights& weights, int group, std::int64_t first_row, std::sp
   for (std::int64_t first = 0; first < width; first += kPanelDepth) {
     const std::int64_t depth = std::min(kPanelDepth, width - first);
     for (int row = 0; row < kPanelRows; ++row) {
-      dequantize(weights, group, first_row + row, first, {panel.data() + row * depth, depth});
+      dequantize(weights, spec, first_row + row, first, {panel.data() + row * depth, depth});
     }
     sum.noalias() += x.middleCols(first, depth) * Eigen::Map<const Matrix>(panel.data(), kPanelRows, depth).transpose();
   }

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <span>
 
-#include "moesaic/weights.hpp"
+#include "moesaic/experts.hpp"
 
 namespace moesaic::cpu {
 
@@ -15,7 +15,7 @@ inline constexpr int kPanelRows = 32;
 
 /// product[t, n] = Σ_c W[first_row + n, c] · inputs[t, c], for n < kPanelRows. All is row-major. `weights` is one
 /// stored expert, whose tensor scale and bias are left to the caller.
-void multiply(const Weights& weights, int group, std::int64_t first_row, std::span<const float> inputs,
+void multiply(const Weights& weights, const ExpertsSpec& spec, std::int64_t first_row, std::span<const float> inputs,
               std::span<float> product);
 
 }  // namespace moesaic::cpu

@@ -30,10 +30,6 @@ void fill(Layer& layer, Projection projection, Weights& weights, Random& random)
   if (mode.format == Format::nvfp4) {
     weights.scale = scales(*weights.scale, 20, 448);
     weights.global_scale = scales(*weights.global_scale, unit / 500, unit / 170);
-    if (mode.math == Math::fp8) {  // FP8 holds these weights exactly only under scales that are powers of two
-      for (auto& code : std::span(static_cast<std::uint8_t*>(weights.scale->data), weights.scale->count()))
-        code &= 0xF8;
-    }
   } else if (weights.scale) {
     weights.scale = scales(*weights.scale, (mode.format == Format::int4 ? -1.0F : 0.2F) * unit, 1.5F * unit);
   }
@@ -88,7 +84,7 @@ std::vector<Mode> all_modes() {
           {mxfp4, Math::fp8, 32, DType::e8m0, false, true},
           kNvfp4,
           {nvfp4, Math::bf16, 32, DType::e4m3},
-          {nvfp4, Math::fp8, 32, DType::e4m3},
+          {nvfp4, Math::fp8, 32, DType::e4m3, false, true},
           kInt4,
           {int4, Math::bf16, 64, DType::fp16},
           {int4, Math::fp16, 128, DType::fp16, true},

@@ -22,7 +22,9 @@ struct Mode {
 
   [[nodiscard]] std::string name() const;
   /// Whether activations are rounded to FP8, and not only saturated.
-  [[nodiscard]] bool rounds_to_fp8() const { return math == Math::fp8 && format != Format::int4; }
+  [[nodiscard]] bool rounds_to_fp8() const {
+    return math == Math::fp8 && format != Format::int4 && format != Format::nvfp4;
+  }
 };
 
 inline constexpr Mode kBf16{};

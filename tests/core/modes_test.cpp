@@ -263,9 +263,7 @@ TEST_EACH_MODE(EveryCodeDecodesQ3) {
   const int count = layer.config.experts;
   std::vector<Matrix> weights(count);
   for (int e = 0; e < count; ++e) weights[e] = dequantize(layer.weights.down, mode.group, e);
-  // Through FP8, a block scale times a code is rounded to E4M3. Elsewhere only the output is rounded.
-  const bool rounds_weights = mode.format == Format::nvfp4 && mode.math == Math::fp8;
-  const double relative = rounds_weights ? 0.07 : 1.2 / 256;
+  constexpr double kRelative = 1.2 / 256;  // only the output is rounded
 
   // Large and small inputs bring each end of the scales' range into the output's.
   for (const float amplitude : mode.math == Math::fp16 ? std::vector{1.0F} : std::vector{0x1p-12F, 0x1p24F}) {
@@ -278,8 +276,6 @@ TEST_EACH_MODE(EveryCodeDecodesQ3) {
     const Batch batch{from_floats(x, DType::bf16, {2 * kWidth, kOutputs}),
                       from_floats(ids, DType::i32, {2 * kWidth, 1}), filled(1, DType::fp32, {2 * kWidth, 1})};
     const std::vector<float> out = to_floats(run(experts, batch));
-    const double slack =
-        rounds_weights ? amplitude * std::ranges::max(values_of(*layer.weights.down.global_scale)) / 128 : 0;
     int wrong = 0;
     for (int i = 0; i < std::ssize(out) && wrong < 4; ++i) {
       const int t = i / kOutputs;
@@ -287,7 +283,7 @@ TEST_EACH_MODE(EveryCodeDecodesQ3) {
       const double expected = amplitude * weights[t % count][row * kWidth + t / 2];
       const bool in_range = std::abs(expected) >= 0x1p-110 && std::abs(expected) <= 0x1p116;
       if (!in_range && (expected != 0 || amplitude > 1)) continue;
-      if (std::abs(out[i] - expected) <= relative * std::abs(expected) + slack) continue;
+      if (std::abs(out[i] - expected) <= kRelative * std::abs(expected)) continue;
       ADD_FAILURE() << fmt::format("down[{}, {}, {}] times {} gives {}, not {}", t % count, row, t / 2, amplitude,
                                    out[i], expected);
       ++wrong;

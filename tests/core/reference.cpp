@@ -16,22 +16,23 @@ namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-/// The value of every code of a small float. Tests use none of the codes that stand for NaN or infinity.
-Matrix code_table(int exponent_bits, int mantissa_bits) {
+/// The value of every code of a small float. Its `reserved` largest magnitudes are not finite, and come as NaN.
+Matrix code_table(int exponent_bits, int mantissa_bits, int reserved) {
   const int bias = (1 << (exponent_bits - 1)) - 1;
   const int magnitudes = 1 << (exponent_bits + mantissa_bits);
   Matrix table(2 * static_cast<std::size_t>(magnitudes));
   for (int code = 0; code < magnitudes; ++code) {
     const int exponent = code >> mantissa_bits;
     const int mantissa = code % (1 << mantissa_bits) + (exponent > 0 ? 1 << mantissa_bits : 0);
-    table[code] = std::ldexp(mantissa, std::max(exponent, 1) - bias - mantissa_bits);
+    table[code] =
+        code >= magnitudes - reserved ? NAN : std::ldexp(mantissa, std::max(exponent, 1) - bias - mantissa_bits);
     table[code + magnitudes] = -table[code];
   }
   return table;
 }
 
 Matrix nibbles_of(const Tensor& bytes, bool floating) {
-  static const Matrix e2m1 = code_table(2, 1);
+  static const Matrix e2m1 = code_table(2, 1, 0);
   Matrix values;
   values.reserve(2 * bytes.count());
   for (const std::uint8_t byte : to_bytes(bytes)) {
@@ -146,6 +147,9 @@ std::map<std::int64_t, std::array<Linear, 3>> chosen_experts(const Layer& layer,
     const int slot = static_cast<int>(id) - config.options.first_expert;
     expert[i % 3] = {dequantize(*weights, config.mode.group, slot),
                      weights->bias ? values_of(weights->bias->select(0, slot)) : Matrix{}};
+    if (config.mode.format != Format::int4) return;
+    const bool fp16 = config.mode.math == Math::fp16;
+    for (double& value : expert[i % 3].weights) value = round_to_bits(value, fp16 ? 11 : 8, fp16 ? -24 : -133);
   });
   return chosen;
 }
@@ -165,9 +169,9 @@ Tolerance tolerance_of(const Mode& mode, DType out) {
 }  // namespace
 
 Matrix values_of(const Tensor& tensor) {
-  static const Matrix bf16 = code_table(8, 7);
-  static const Matrix fp16 = code_table(5, 10);
-  static const Matrix e4m3 = code_table(4, 3);
+  static const Matrix bf16 = code_table(8, 7, 128);
+  static const Matrix fp16 = code_table(5, 10, 1024);
+  static const Matrix e4m3 = code_table(4, 3, 1);
   const Buffer host = to_host(tensor);
   const auto* bytes = static_cast<const std::uint8_t*>(host.data);
   const auto* halves = static_cast<const std::uint16_t*>(host.data);
@@ -185,7 +189,7 @@ Matrix values_of(const Tensor& tensor) {
         values[i] = e4m3[bytes[i]];
         break;
       default:
-        values[i] = std::ldexp(1.0, bytes[i] - 127);
+        values[i] = bytes[i] == 255 ? NAN : std::ldexp(1.0, bytes[i] - 127);
     }
   }
   return values;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/reference.hpp"
 #include "moesaic/weights.hpp"
 #include "support/tensors.hpp"
 
@@ -21,19 +22,6 @@ inline double e4m3_value(int code) {
 inline double e2m1_value(int code) {
   static const std::vector<double> magnitudes{0, 0.5, 1, 1.5, 2, 3, 4, 6};
   return code >= 8 ? -magnitudes[code - 8] : magnitudes[code];
-}
-
-inline std::vector<double> values_of(const Tensor& tensor) {
-  if (size_of(tensor.dtype) > 1) {
-    const std::vector<float> values = to_floats(tensor);
-    return {values.begin(), values.end()};
-  }
-  std::vector<double> values;
-  for (const int code : to_bytes(tensor)) {
-    const double power = code == 255 ? NAN : std::ldexp(1.0, code - 127);
-    values.push_back(tensor.dtype == DType::e4m3 ? e4m3_value(code) : power);
-  }
-  return values;
 }
 
 /// Row-major; a value is its code times its scale.
