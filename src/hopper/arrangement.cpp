@@ -11,8 +11,10 @@ using codec::kAtomBytes;
 using codec::kPanelRows;
 
 constexpr int kSwizzleBytes = 1024;
-constexpr int kSlabStep = 512;  // columns; whole tiles and whole combine items in either geometry
+constexpr int kTileColumns = 2 * kPanelRows;
+constexpr int kRunColumns = 512;  // whole combine items in either geometry
 constexpr std::size_t kScratchGoal = std::size_t{500} << 20;
+constexpr int kBytesInFlight = 72 << 10;
 constexpr int kCombineTaskBytes = 256 << 10;
 
 int operand_bytes(const SlotLayout& layout) { return layout.is_fp8() ? 1 : 2; }
@@ -36,10 +38,17 @@ std::size_t h_channels(const SlotLayout& layout) {
   return std::max(written, layout.gemms[kSecondGemm].blocks * layout.depth);
 }
 
+/// Gathering costs the main loop about a tenth, each time a row is read. Copying it once is cheaper for wide experts
+/// that have enough tokens to keep the tensor cores busy.
+bool gains_from_permuting(const SlotLayout& layout, int pairs, int experts) {
+  return layout.gemms[kFirstGemm].panels >= 32 && pairs >= 64 * experts;
+}
+
 struct ScratchNeeds {
   CallShape shape;
   int tile_width;
   bool fp8_h;
+  bool permuted;
 };
 
 /// Everything but Y, which comes last.
@@ -52,15 +61,15 @@ ScratchLayout fixed_scratch(const SlotLayout& layout, const ScratchNeeds& needs)
   };
   const CallShape& shape = needs.shape;
   const int tiles = max_tiles(shape, needs.tile_width);
-  const int staged_tokens = shape.staged ? shape.tokens : 0;
+  const int staged_rows = needs.permuted ? max_rows(shape) : (shape.staged ? shape.tokens : 0);
   const std::size_t scale_bytes = layout.is_fp8() ? sizeof(float) : 0;
   scratch.progress = reserve(1 + 2 * kMaxSlabs + tiles, sizeof(int));
   scratch.histograms = reserve(shape.buckets, kMaxSortChunks * sizeof(int));
   scratch.tiles = reserve(tiles, sizeof(Tile));
   scratch.entries = reserve(shape.pairs(), sizeof(int));
   scratch.targets = reserve(shape.pairs(), 2 * sizeof(int));
-  scratch.x = reserve(staged_tokens, x_row_bytes(layout));
-  scratch.x_scales = reserve(staged_tokens, layout.gemms[kFirstGemm].blocks * scale_bytes);
+  scratch.x = reserve(staged_rows, x_row_bytes(layout));
+  scratch.x_scales = reserve(staged_rows, layout.gemms[kFirstGemm].blocks * scale_bytes);
   scratch.h = reserve(max_rows(shape), h_channels(layout) * (needs.fp8_h ? 1 : 2));
   scratch.h_scales = reserve(max_rows(shape), layout.gemms[kSecondGemm].blocks * scale_bytes);
   return scratch;
@@ -71,14 +80,16 @@ int y_column_budget(const SlotLayout& layout, const CallShape& shape, std::size_
   const std::size_t columns = std::size_t{kPanelRows} * layout.gemms[kSecondGemm].panels;
   const std::size_t within_goal =
       (kScratchGoal - std::min(kScratchGoal, fixed_bytes)) / (2 * std::size_t{1} * max_rows(shape));
-  const std::size_t least = 2 * round_up<std::size_t>(ceil_div<std::size_t>(columns, kMaxSlabs), kSlabStep);
-  return static_cast<int>(std::min(columns, std::max({within_goal, h_channels(layout) * 5 / 2, least})));
+  const std::size_t least = 2 * round_up<std::size_t>(ceil_div<std::size_t>(columns, kMaxSlabs), kTileColumns);
+  return static_cast<int>(std::min(columns, std::max({within_goal, 2 * h_channels(layout), least})));
 }
 
 int slab_columns(int columns, int budget, int wanted_slabs) {
-  const int wanted = round_up(ceil_div(columns, wanted_slabs), kSlabStep);
-  if (budget >= columns) return std::min(wanted, round_up(columns, 2 * kPanelRows));
-  return std::min(wanted, budget / 2 / kSlabStep * kSlabStep);
+  const int wanted = round_up(ceil_div(columns, wanted_slabs), kRunColumns);
+  if (budget >= columns) return std::min(wanted, round_up(columns, kTileColumns));
+  const int widest = budget / 2 / kTileColumns * kTileColumns;
+  const int whole_runs = widest / kRunColumns * kRunColumns;
+  return std::min(wanted, whole_runs * kMaxSlabs >= columns ? whole_runs : widest);
 }
 
 int span_of(const SlotLayout& layout, Gemm gemm, const Schedule& schedule, int row_tiles) {
@@ -97,10 +108,9 @@ TaskList task_list(const SlotLayout& layout, const CallShape& shape, const Sched
   tasks.slab_row_tiles = std::min(slab / schedule.tile_rows, tasks.second_row_tiles);
   tasks.second_span = span_of(layout, kSecondGemm, schedule, tasks.slab_row_tiles);
   tasks.slabs = ceil_div(tasks.second_row_tiles, tasks.slab_row_tiles);
-  if (!shape.unreduced) {
-    tasks.combine_items =
-        shape.tokens * ceil_div(tasks.slab_row_tiles * schedule.tile_rows, geometry.combine_columns());
-  }
+  tasks.slab_columns = tasks.slab_row_tiles * schedule.tile_rows;
+  tasks.slab_runs = Divisor::of(ceil_div(tasks.slab_columns, geometry.combine_columns()));
+  tasks.combine_items = shape.unreduced ? 0 : shape.tokens * tasks.slab_runs.value;
   const int item_bytes = 2 * geometry.combine_columns() * (shape.choices + 1);
   const int items = std::min(ceil_div(tasks.combine_items, blocks), kCombineTaskBytes / item_bytes);
   tasks.combine_span = round_up(std::max(items, 1), geometry.consumer_warps());
@@ -130,6 +140,8 @@ SharedLayout shared_layout(const SlotLayout& layout, const Schedule& schedule, i
   const int tile_bytes = local_tiles * static_cast<int>(sizeof(Tile));
   const int fixed = kControlBytes + staging_bytes + table_bytes + tile_bytes + 12 * local_pairs;
   shared.stages = std::min(kMaxStages, (shared.bytes - fixed) / (shared.stage_bytes + scale_bytes));
+  shared.stages_in_flight =
+      std::min(shared.stages, std::max(2, kBytesInFlight / schedule.blocks_per_sm / shared.stage_tokens));
   shared.staging = kControlBytes + shared.stages * shared.stage_bytes;
   shared.token_scales = shared.staging + staging_bytes;
   shared.table = shared.token_scales + shared.stages * scale_bytes;
@@ -154,8 +166,9 @@ Arrangement arrange(const ExpertsSpec& spec, const SlotLayout& layout, const Cal
                                     : shared_layout(layout, schedule, 0, 0);
 
   // Narrow blocks have the time to quantise tokens as they load them.
-  ScratchNeeds needs{shape, schedule.tile_width, wide && layout.is_fp8()};
-  result.staged = needs.shape.staged = shape.staged || needs.fp8_h;
+  result.permuted = wide && gains_from_permuting(layout, shape.pairs(), spec.experts);
+  ScratchNeeds needs{shape, schedule.tile_width, wide && layout.is_fp8(), result.permuted};
+  result.staged = needs.shape.staged = shape.staged || needs.fp8_h || result.permuted;
   result.scratch = fixed_scratch(layout, needs);
 
   const int columns = round_up(spec.hidden, kPanelRows);
@@ -172,7 +185,9 @@ std::size_t scratch_bytes(const ExpertsSpec& spec, int tokens, int top_k) {
   const SlotLayout layout = SlotLayout::of(spec);
   const CallShape shape{
       .tokens = std::max(tokens, 1), .choices = top_k + 1, .buckets = spec.experts + 1, .staged = true};
-  const std::size_t fixed = fixed_scratch(layout, {shape, limits::kRowAlignment, false}).y;
+  const std::size_t fixed = fixed_scratch(layout, {shape, limits::kRowAlignment, false,
+                                                   gains_from_permuting(layout, shape.pairs(), spec.experts)})
+                                .y;
   const std::size_t column_bytes = 2 * static_cast<std::size_t>(max_rows(shape));
   const std::size_t whole = fixed + column_bytes * kPanelRows * layout.gemms[kSecondGemm].panels;
   // A call that needs less of the rest gives Y more, up to the goal.

@@ -32,6 +32,7 @@ struct CallShape {
 /// Byte offsets in a block's shared memory. The ring of stages starts at kControlBytes.
 struct SharedLayout {
   int stages;
+  int stages_in_flight;  ///< of weights; more would only queue, and delay every other access
   int stage_bytes;
   int stage_tokens;  ///< within a stage, after the weights
   int atom_bytes;    ///< one atom of the widest tile
@@ -68,6 +69,7 @@ struct Arrangement {
   int blocks;
   bool local_sort;
   bool staged;
+  bool permuted;  ///< staged with a row for each pair, not each token
   int max_tiles;
   int max_rows;
   int x_row_bytes;  ///< when staged

@@ -14,6 +14,7 @@ struct Config {
   using Codec = CodecType;
   static constexpr Geometry kGeometry = Geometry::of(kIsWide, Codec::kOperand, Codec::kInRegisters, Codec::kDepth);
   static constexpr bool kWide = kIsWide;
+  static constexpr bool kTransposed = kGeometry.transposed;
   static constexpr bool kFp8 = Codec::kOperand == DType::e4m3;
   static constexpr int kConsumers = kGeometry.consumers;
   static constexpr int kConsumerWarps = kGeometry.consumer_warps();
@@ -46,7 +47,8 @@ struct QueueSlot {
 struct Control {
   QueueSlot queue[kQueueDepth];
   float4 block_scales[kMaxStages][2];
-  ptx::Barrier full[kMaxStages];
+  ptx::Barrier weights_landed[kMaxStages];
+  ptx::Barrier tokens_landed[kMaxStages];
   ptx::Barrier empty[kMaxStages];
   ptx::Barrier staging_full;
   ptx::Barrier staging_empty;
@@ -55,7 +57,8 @@ struct Control {
   template <class C>
   __device__ void init(int lane) {
     if (lane < kMaxStages) {
-      full[lane].init(1 + 32);  // the scheduler and one loader warp
+      weights_landed[lane].init(1);
+      tokens_landed[lane].init(32);
       empty[lane].init(C::kConsumerWarps);
     }
     if (lane < kQueueDepth) {
@@ -127,8 +130,20 @@ struct RingCursor {
     }
   }
 
-  [[nodiscard]] __device__ ptx::Barrier& full() const { return control().full[stage]; }
-  __device__ void wait_until_full() const { full().wait(parity); }
+  [[nodiscard]] __device__ ptx::Barrier& weights_landed() const { return control().weights_landed[stage]; }
+  [[nodiscard]] __device__ ptx::Barrier& tokens_landed() const { return control().tokens_landed[stage]; }
+
+  __device__ void wait_until_full() const {
+    weights_landed().wait(parity);
+    tokens_landed().wait(parity);
+  }
+
+  /// Returns at once in the first lap, where that stage never was.
+  __device__ void wait_for_earlier_weights(const Parameters& p) const {
+    const int earlier = stage - p.shared.stages_in_flight;
+    control().weights_landed[earlier < 0 ? earlier + p.shared.stages : earlier].wait(earlier < 0 ? parity ^ 1 : parity);
+  }
+
   __device__ void wait_until_empty() const { control().empty[stage].wait(parity ^ 1); }
   __device__ void release() const { control().empty[stage].arrive_as_warp(); }
 

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "formats/elements.hpp"
+#include "hopper/tasks.hpp"
 #include "moesaic/tensor.hpp"
 
 namespace moesaic::hopper {
@@ -29,10 +30,13 @@ struct Strided {
     return load_float(data, dtype, row * row_stride + column * column_stride);
   }
 
+  template <class T>
+  [[nodiscard]] __device__ T at(int row, int column) const {
+    return static_cast<const T*>(data)[row * row_stride + column * column_stride];
+  }
+
   [[nodiscard]] __device__ std::int64_t integer(int row, int column = 0) const {
-    const std::int64_t index = row * row_stride + column * column_stride;
-    return dtype == DType::i64 ? static_cast<const std::int64_t*>(data)[index]
-                               : static_cast<const std::int32_t*>(data)[index];
+    return dtype == DType::i64 ? at<std::int64_t>(row, column) : at<std::int32_t>(row, column);
   }
 };
 
@@ -46,7 +50,7 @@ struct Choice {
 struct Choices {
   Strided ids;
   Strided gates;
-  Strided shared_gates;
+  const float* shared_gates;
   Strided expert_map;
   std::int64_t map_size;
   const std::int32_t* token_count;
@@ -54,33 +58,40 @@ struct Choices {
   std::int32_t* status;
   int pairs;
   int top_k;
-  int per_token;  ///< top_k, or one more with a fused shared expert
+  Divisor per_token;  ///< top_k, or one more with a fused shared expert
   int experts;
   int first_expert;
   int total_experts;
   bool packed;
 
   /// A fused shared expert comes after the others.
-  [[nodiscard]] __host__ __device__ int buckets() const { return experts + per_token - top_k; }
+  [[nodiscard]] __host__ __device__ int buckets() const { return experts + per_token.value - top_k; }
 
   [[nodiscard]] __device__ Choice at(int pair) const {
     const int token = pair / per_token;
-    const int column = pair - token * per_token;
-    // In this order the three loads overlap, since none is used before the last is issued.
+    const int column = pair - token * per_token.value;
+    // In this order the loads overlap, since none is used before the last is issued.
     const std::int32_t real_tokens = token_count != nullptr ? *token_count : 0;
-    const Strided& source = column == top_k ? shared_gates : gates;
-    float gate = source ? source.real(token, column) : 1.0F;
-    std::int64_t id = ids && column < top_k ? ids.integer(token, column) : first_expert;
-    const bool padding = token_count != nullptr && first_token + token >= real_tokens;
-    if (column == top_k) return {padding ? -1 : experts, gate};
-    if (packed) {
+    float gate = 1.0F;
+    std::int64_t id = first_expert;
+    if (column == top_k) {
+      gate = shared_gate(token);
+    } else {
+      if (gates) gate = gates.dtype == DType::fp32 ? gates.at<float>(token, column) : gates.real(token, column);
+      if (ids) id = ids.integer(token, column);
+    }
+    if (packed && column < top_k) {
       gate = from_bf16(static_cast<std::uint16_t>(id));
       id >>= 16;
     }
-    return {padding ? -1 : slot_of(id), gate};
+    if (token_count != nullptr && first_token + token >= real_tokens) return {-1, gate};
+    return {column == top_k ? experts : slot_of(id), gate};
   }
 
- private:
+  [[nodiscard]] __device__ float shared_gate(int token) const {
+    return shared_gates != nullptr ? shared_gates[token] : 1.0F;
+  }
+
   [[nodiscard]] __device__ int slot_of(std::int64_t id) const {
     if (status != nullptr && total_experts > 0 && (id < -1 || id > total_experts)) *status = 1;
     if (id < 0) return -1;

@@ -2,6 +2,7 @@
 
 #include "hopper/combine.cuh"
 #include "hopper/epilogue.cuh"
+#include "hopper/multiply.cuh"
 
 /// Consumer warpgroups do the arithmetic of every task.
 namespace moesaic::hopper {
@@ -54,7 +55,8 @@ class Consumer {
       epilogue.store_h(values, staging_of(p_), index(), 0);
       control().staging_full.arrive_as_warp();
     } else {
-      epilogue.store_h(values, p_.h, p_.layout.first_channel(panel, cell) / codec::kCellRows, task.tile.first_row);
+      epilogue.store_h(values, p_.h().rows, p_.layout.first_channel(panel, cell) / codec::kCellRows,
+                       task.tile.first_row);
     }
   }
 
@@ -65,22 +67,20 @@ class Consumer {
     }
   }
 
-  /// An item is one token's run of columns. Each warp fetches its next item's targets while it sums the present one.
+  /// Each warp fetches its next item's targets while it sums the present one.
   __device__ __forceinline__ void combine(const TaskRange& range) const {
     constexpr int kColumns = C::kGeometry.combine_columns();
-    const int slab_columns = p_.tasks.slab_row_tiles * C::kConsumers * codec::kPanelRows;
-    const unsigned runs = ceil_div(slab_columns, kColumns);
     const Target* targets = plan_of<C>(p_).targets + min(ptx::lane(), p_.sum.per_token - 1);
-    const auto fetch = [&](int item) { return targets[min(item, range.end - 1) / runs * p_.sum.per_token]; };
+    const auto fetch = [&](int index) {
+      return targets[min(index, range.end - 1) / p_.tasks.slab_runs * p_.sum.per_token];
+    };
     Target next = fetch(range.begin + warp_);
 #pragma unroll 1
-    for (int item = range.begin + warp_; item < range.end; item += C::kConsumerWarps) {
+    for (int index = range.begin + warp_; index < range.end; index += C::kConsumerWarps) {
       const Target target{next.row, p_.sum.unit_gates ? 1.0F : next.gate};
-      next = fetch(item + C::kConsumerWarps);
-      const int column = static_cast<int>(item % runs) * kColumns;
-      const Columns columns{range.slab * slab_columns + column, min((range.slab + 1) * slab_columns, p_.sum.hidden),
-                            range.slab % 2 * slab_columns + column};
-      sum_choices<kColumns / 256>(p_.sum, static_cast<int>(item / runs), target, columns);
+      next = fetch(index + C::kConsumerWarps);
+      const Item item(p_, range.slab, index, kColumns);
+      sum_choices<kColumns / 256>(p_.sum, item.token, target, item.columns);
     }
   }
 

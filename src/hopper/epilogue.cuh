@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "hopper/multiply.cuh"
+#include "hopper/thread_part.cuh"
 
 /// From a warpgroup's accumulators to h or Y: scales, bias, activation and rounding, all in registers.
 namespace moesaic::hopper {
@@ -13,29 +13,24 @@ class Epilogue {
   /// Made before the main loop, which then hides these loads. Each lane fetches one value and shuffles share them,
   /// because the loop has no registers to spare. A panel past the last yields zeros.
   __device__ Epilogue(const Parameters& p, const Task& task, int panel) : p_(p), task_(task), panel_(panel) {
-    const MatrixLayout& matrix = p.layout.gemms[task.gemm()];
-    const auto row_value = [&](std::size_t offset, float absent) {
-      if (offset == 0 || panel >= matrix.panels) return absent;
-      return reinterpret_cast<const float*>(task.slot +
-                                            offset)[panel * codec::kPanelRows + threadIdx.x % codec::kWarpgroup];
+    const auto own = [&](const float* values, float absent) {
+      return values != nullptr ? values[threadIdx.x % codec::kWarpgroup] : absent;
     };
     header_ = reinterpret_cast<const float*>(task.slot)[ptx::lane() % 8];
-    row_scale_ = row_value(matrix.row_scales, 1.0F);
-    bias_ = row_value(matrix.biases, 0.0F);
+    row_scale_ = own(row_values(&MatrixLayout::row_scales), 1.0F);
+    bias_ = own(row_values(&MatrixLayout::biases), 0.0F);
   }
 
   /// Y goes straight to global memory: a thread holds four neighbouring channels of each of its tokens.
   __device__ __forceinline__ void store_y(Accumulators<C>& totals) const {
     scale_and_bias(totals, kDown, kDown);
-    const int channel = panel_ * codec::kPanelRows + 4 * codec::quad();
-    if (channel >= p_.sum.hidden) return;
-    const int slab_columns = p_.tasks.slab_row_tiles * C::kConsumers * codec::kPanelRows;
-    std::byte* target =
-        p_.sum.y.row(task_.tile.first_row + first_token()) + 2 * (channel - (task_.range.slab & ~1) * slab_columns);
+    const int channel = panel_ * codec::kPanelRows + 4 * Part::first_quad();
+    std::byte* target = p_.sum.y.row(task_.tile.first_row + first_token()) +
+                        2 * (channel - (task_.range.slab & ~1) * p_.tasks.slab_columns);
     if (p_.sum.fp16) {
-      store_rows<true>(totals, target);
+      store_rows<true>(totals, target, p_.sum.hidden - channel);
     } else {
-      store_rows<false>(totals, target);
+      store_rows<false>(totals, target, p_.sum.hidden - channel);
     }
   }
 
@@ -46,9 +41,9 @@ class Epilogue {
     const ActivationParameters parameters{header(offsetof(SlotHeader, alpha)), header(offsetof(SlotHeader, beta)),
                                           header(offsetof(SlotHeader, limit))};
     if (p_.activation != ActivationKind::silu || !p_.layout.gated) return activate_in_runs(totals, parameters);
-    for_each_token([&](int i, int /*token*/) {
+    Part::for_each(task_.tile.rows, [&](Quad quad) {
 #pragma unroll
-      for (int j = i; j < i + 4; j += 2) {
+      for (int j = quad.index; j < quad.index + 4; j += 2) {
         totals[0][j] = gate_factor(ActivationKind::silu, totals[0][j], parameters) *
                        up_factor(ActivationKind::silu, totals[1][j], parameters);
       }
@@ -59,73 +54,82 @@ class Epilogue {
   __device__ __forceinline__ void store_h(const float* values, const AtomRows& rows, int atom, int first_row) const {
     float limit = INFINITY;
     if (C::Codec::kSaturates && p_.static_scales) limit = kE4m3Max * header(offsetof(SlotHeader, h_scale));
-    const int tokens = task_.tile.rows - first_token();
-    std::byte* targets[2];
-#pragma unroll
-    for (int odd = 0; odd < 2; ++odd) {
-      targets[odd] =
-          reinterpret_cast<std::byte*>(rows.piece(first_row + first_token() + odd, 8 * atom + codec::quad() / 4)) +
-          codec::quad() % 4 * 4;
-    }
-    for_each_token([&](int i, int token) {
-      const auto value = [&](int half) {
-        return C::Codec::kSaturates ? clip(values[i + 2 * half], limit) : values[i + 2 * half];
-      };
-      if (token < tokens) {
-        *reinterpret_cast<std::uint32_t*>(targets[token % 2] + token / 8 * 8 * codec::kAtomBytes) =
-            round_pair(value(0), value(1), C::Codec::kOperand == DType::fp16);
+    const int token = first_token();
+    const int first_quad = ptx::not_hoisted(Part::first_quad());
+    std::byte* const first = rows.atom(atom) + (first_row + token) * codec::kAtomBytes + first_quad % 4 * 4;
+    Part::for_each(task_.tile.rows, [&](Quad quad) {
+      const auto value = [&](int i) { return C::Codec::kSaturates ? clip(values[i], limit) : values[i]; };
+      const int piece = codec::swizzled(token + quad.token % 8, first_quad / 4 + quad.quad / 4);
+      if (token + quad.token < task_.tile.rows) {
+        *reinterpret_cast<std::uint32_t*>(first + 16 * piece + quad.token * codec::kAtomBytes + quad.quad % 4 * 4) =
+            round_pair(value(quad.index), value(quad.index + 2), C::Codec::kOperand == DType::fp16);
       }
     });
   }
 
  private:
+  using Part = ThreadPart<C>;
+  using Quad = typename Part::Quad;
   static constexpr int kRun = C::kWide ? 8 : 4;
 
-  static __device__ int first_token() { return ptx::not_hoisted(static_cast<int>(threadIdx.x % 4 * 2)); }
+  static __device__ int first_token() { return ptx::not_hoisted(Part::first_token()); }
 
   [[nodiscard]] __device__ float header(std::size_t offset) const {
     return __shfl_sync(ptx::kWholeWarp, header_, static_cast<int>(offset / sizeof(float)));
   }
 
-  /// Calls `visit(i, token)`, where a cell's halves are at i and i + 2, and tokens count from `first_token`.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_token(Visit visit) const {
-    const int rows = task_.tile.rows;
-#pragma unroll
-    for (int token = 0; token < C::kMaxWidth; token += 8) {
-      if (token > 0 && token % (2 * C::kGeometry.width_step) == 0 && token >= rows) break;
-      visit(token / 2, token);
-      visit(token / 2 + 1, token + 1);
-    }
-  }
-
   __device__ __forceinline__ void apply_gates(Accumulators<C>& totals) const {
     const Plan plan = plan_of<C>(p_);
-    for_each_token([&](int i, int token) {
-      const int entry = task_.tile.first_entry + min(first_token() + token, task_.tile.rows - 1);
-      const float gate = plan.targets[plan.entries[entry]].gate;
+    const int token = first_token();
+    Part::for_each(task_.tile.rows, [&](Quad quad) {
+      const float gate =
+          plan.targets[plan.entries[task_.tile.first_entry + min(token + quad.token, task_.tile.rows - 1)]].gate;
 #pragma unroll
-      for (int row = 0; row < 4; ++row) totals[row / 2][i + row % 2 * 2] *= gate;
+      for (int row = 0; row < 4; ++row) Part::value(totals, quad, row) *= gate;
     });
+  }
+
+  /// A float for each of the panel's rows, or null.
+  [[nodiscard]] __device__ const float* row_values(std::size_t MatrixLayout::* part) const {
+    const MatrixLayout& matrix = p_.layout.gemms[task_.gemm()];
+    if (matrix.*part == 0 || panel_ >= matrix.panels) return nullptr;
+    return reinterpret_cast<const float*>(task_.slot + matrix.*part) + panel_ * codec::kPanelRows;
   }
 
   __device__ __forceinline__ void scale_and_bias(Accumulators<C>& totals, Projection first, Projection second) const {
     constexpr bool kUnscaled = !C::Codec::kInRegisters && (!C::kFp8 || C::Codec::kBlockScales);
     if (kUnscaled && p_.layout.gemms[kFirstGemm].biases == 0) return;
-    float scales[4];
-    float biases[4];
+    constexpr int kRows = C::kTransposed ? 32 : 4;
+    float scales[kRows];
+    float biases[kRows];
+    if constexpr (C::kTransposed) {
+      // Too many to shuffle, but the constructor's loads have brought them into the cache.
+      const float* row_scales = row_values(&MatrixLayout::row_scales);
+      const float* row_biases = row_values(&MatrixLayout::biases);
 #pragma unroll
-    for (int row = 0; row < 4; ++row) {
-      const float tensor_scale =
-          header(offsetof(SlotHeader, tensor_scale) + sizeof(float) * (row < 2 ? first : second));
-      scales[row] = __shfl_sync(ptx::kWholeWarp, row_scale_, row, 4) * tensor_scale * C::Codec::kOutputScale;
-      biases[row] = __shfl_sync(ptx::kWholeWarp, bias_, row, 4);
+      for (int i = 0; i < kRows; ++i) {
+        const int row = 4 * Part::first_quad() + i / 8 * 32 + i % 8;
+        scales[i] = row_scales != nullptr ? row_scales[row] : row_scale_;
+        biases[i] = row_biases != nullptr ? row_biases[row] : bias_;
+      }
+    } else {
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        scales[row] = __shfl_sync(ptx::kWholeWarp, row_scale_, row, 4);
+        biases[row] = __shfl_sync(ptx::kWholeWarp, bias_, row, 4);
+      }
     }
-    for_each_token([&](int i, int /*token*/) {
+    const auto of_tensor = [&](Projection projection) {
+      return header(offsetof(SlotHeader, tensor_scale) + sizeof(float) * projection) * C::Codec::kOutputScale;
+    };
+    const float cell_scales[2] = {of_tensor(first), of_tensor(second)};
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) scales[i] *= cell_scales[i / 2 % 2];
+    Part::for_each(task_.tile.rows, [&](Quad quad) {
 #pragma unroll
       for (int row = 0; row < 4; ++row) {
-        float& value = totals[row / 2][i + row % 2 * 2];
-        value = fmaf(value, scales[row], biases[row]);
+        const int i = quad.quad / 8 * 8 + quad.quad % 2 * 4 + row;
+        Part::value(totals, quad, row) = fmaf(Part::value(totals, quad, row), scales[i], biases[i]);
       }
     });
   }
@@ -138,7 +142,7 @@ class Epilogue {
       float run[2][kRun];
 #pragma unroll
       for (int i = 0; i < 2 * kRun; ++i) run[i / kRun][i % kRun] = totals[i / kRun][i % kRun];
-      if (token < task_.tile.rows) activate_run(run, parameters);
+      if (token / Part::kTokenStep * Part::kTokenStep < task_.tile.rows) activate_run(run, parameters);
 #pragma unroll
       for (int i = 0; i < 2 * kCount; ++i) {
         const int next = i % kCount + kRun;
@@ -161,14 +165,28 @@ class Epilogue {
     }
   }
 
+  /// `channels` of the row are left from `target` on.
   template <bool kFp16>
-  __device__ __forceinline__ void store_rows(const Accumulators<C>& totals, std::byte* target) const {
-    const int tokens = task_.tile.rows - first_token();
+  __device__ __forceinline__ void store_rows(Accumulators<C>& totals, std::byte* target, int channels) const {
+    const int tokens = channels > 0 ? task_.tile.rows - first_token() : 0;
     const auto stride = static_cast<std::uint32_t>(ptx::not_hoisted(static_cast<int>(p_.sum.y.stride)));
-    for_each_token([&](int i, int token) {
-      if (token < tokens) {
-        *reinterpret_cast<uint2*>(target + std::uint64_t{stride} * token) = {
-            round_pair(totals[0][i], totals[0][i + 2], kFp16), round_pair(totals[1][i], totals[1][i + 2], kFp16)};
+    const auto rounded = [&](Quad quad) {
+      return uint2{round_pair(Part::value(totals, quad, 0), Part::value(totals, quad, 1), kFp16),
+                   round_pair(Part::value(totals, quad, 2), Part::value(totals, quad, 3), kFp16)};
+    };
+    const auto store = [&]<class Bits>(Quad quad, Bits bits) {
+      if (quad.token < tokens && (quad.quad == 0 || 4 * quad.quad < channels)) {
+        *reinterpret_cast<Bits*>(target + std::uint64_t{stride} * quad.token + 8 * quad.quad) = bits;
+      }
+    };
+    Part::for_each_two(task_.tile.rows, [&](Quad even, Quad odd) {
+      const uint2 first = rounded(even);
+      const uint2 second = rounded(odd);
+      if constexpr (C::kTransposed) {
+        store(even, uint4{first.x, first.y, second.x, second.y});
+      } else {
+        store(even, first);
+        store(odd, second);
       }
     });
   }

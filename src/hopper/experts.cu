@@ -38,21 +38,22 @@ bool needs_staging(const ExpertsCall& call, const SlotLayout& layout) {
 }
 
 Choices choices_of(const ExpertsCall& call, const CallShape& shape) {
-  return {.ids = Strided::of(call.ids),
-          .gates = Strided::of(call.gates),
-          .shared_gates = call.shared ? Strided::of(call.shared->gates) : Strided{},
-          .expert_map = Strided::of(call.expert_map),
-          .map_size = call.expert_map ? call.expert_map->shape[0] : 0,
-          .token_count = call.token_count,
-          .first_token = call.first_token,
-          .status = call.status,
-          .pairs = shape.pairs(),
-          .top_k = call.top_k,
-          .per_token = shape.choices,
-          .experts = call.spec.experts,
-          .first_expert = call.spec.first_expert,
-          .total_experts = call.spec.total_experts,
-          .packed = call.packed_ids};
+  return {
+      .ids = Strided::of(call.ids),
+      .gates = Strided::of(call.gates),
+      .shared_gates = call.shared && call.shared->gates ? static_cast<const float*>(call.shared->gates->data) : nullptr,
+      .expert_map = Strided::of(call.expert_map),
+      .map_size = call.expert_map ? call.expert_map->shape[0] : 0,
+      .token_count = call.token_count,
+      .first_token = call.first_token,
+      .status = call.status,
+      .pairs = shape.pairs(),
+      .top_k = call.top_k,
+      .per_token = Divisor::of(shape.choices),
+      .experts = call.spec.experts,
+      .first_expert = call.spec.first_expert,
+      .total_experts = call.spec.total_experts,
+      .packed = call.packed_ids};
 }
 
 Sum sum_of(const ExpertsCall& call, const Arrangement& arrangement, int per_token) {
@@ -115,6 +116,10 @@ FusedRouting select_or_defer(const ExpertsCall& call, const Arrangement& arrange
 Parameters parameters_of(const ExpertsCall& call, const SlotLayout& layout, const CallShape& shape,
                          const Arrangement& arrangement, const Staging& staging) {
   const ScratchLayout& scratch = arrangement.scratch;
+  const auto operand = [&](std::size_t rows, std::size_t scales) {
+    return Operand{{scratch_at(call, rows), static_cast<std::uint32_t>(arrangement.max_rows * codec::kAtomBytes)},
+                   scratch_at<float>(call, scales)};
+  };
   Parameters p{.layout = layout,
                .shared = arrangement.shared,
                .tasks = arrangement.tasks,
@@ -131,9 +136,8 @@ Parameters parameters_of(const ExpertsCall& call, const SlotLayout& layout, cons
                .x_row_bytes = arrangement.staged ? arrangement.x_row_bytes : 2 * call.spec.hidden,
                .x_fp16 = staging.dtype == DType::fp16,
                .x_scales = arrangement.staged && layout.is_fp8() ? staging.target_scales : nullptr,
-               .h = {scratch_at(call, scratch.h), static_cast<std::uint32_t>(arrangement.max_rows * codec::kAtomBytes)},
-               .h_scales = scratch_at<float>(call, scratch.h_scales),
-               .max_rows = arrangement.max_rows,
+               .permuted = arrangement.permuted,
+               .operands = {operand(scratch.x, scratch.x_scales), operand(scratch.h, scratch.h_scales)},
                .counters = static_cast<Counters*>(call.counters.data),
                .local_sort = arrangement.local_sort,
                .plan = {scratch_at<int>(call, scratch.progress), scratch_at<Tile>(call, scratch.tiles),
@@ -141,7 +145,8 @@ Parameters parameters_of(const ExpertsCall& call, const SlotLayout& layout, cons
                .progress = scratch_at<Progress>(call, scratch.progress + sizeof(int))};
   if (call.unreduced) {
     p.unreduced = {static_cast<std::int32_t*>(call.unreduced->index.data),
-                   static_cast<float*>(call.unreduced->gates.data), call.first_row, call.spec.gates_on_input};
+                   static_cast<float*>(call.unreduced->gates.data), call.first_row, call.spec.gates_on_input,
+                   arrangement.local_sort};
   }
   return p;
 }

@@ -16,10 +16,7 @@ __device__ __forceinline__ void quantize_staging(const Parameters& p, const Tile
     const int row = base + ptx::lane() / kGroupLanes;
     const Fp8Piece result =
         quantize_piece(*staging.piece(row, 2 * part), *staging.piece(row, 2 * part + 1), false, rule);
-    if (row < tile.rows) {
-      *p.h.piece(tile.first_row + row, group * kGroupLanes + part) = result.codes;
-      if (part == 0) p.h_scales[group * p.max_rows + tile.first_row + row] = result.scale;
-    }
+    if (row < tile.rows) p.h().store(tile.first_row + row, group * kGroupLanes + part, result);
   }
 }
 

@@ -12,11 +12,14 @@ struct Geometry {
   int stage_blocks;  ///< blocks of each panel in a stage
   int width_step;
   int max_width;  ///< limited by the registers that accumulators may take
+  /// Tokens are wgmma's A operand and weights its B. A thread then needs the FP8 scales of 4 tokens, not of 32.
+  bool transposed;
 
   static constexpr Geometry of(bool wide, DType operand, bool in_registers, int depth) {
     const bool fp8 = operand == DType::e4m3;
-    if (wide) return {2, 2, 1, 16, fp8 ? 128 : (in_registers ? 160 : 192)};
-    return {1, fp8 && !in_registers ? 4 : 2, (fp8 || in_registers ? 256 : 128) / depth, 8, 32};
+    if (wide && fp8 && !in_registers) return {2, 2, 1, 64, 128, true};
+    if (wide) return {2, 2, 1, 16, fp8 ? 128 : (in_registers ? 160 : 192), false};
+    return {1, fp8 && !in_registers ? 4 : 2, (fp8 || in_registers ? 256 : 128) / depth, 8, 16, false};
   }
 
   [[nodiscard]] constexpr bool is_wide() const { return consumers == 2; }
@@ -28,11 +31,11 @@ struct Geometry {
 
   /// The instruction width that serves a tile of `rows` tokens.
   [[nodiscard]] constexpr int width_for(int rows) const {
-    return rows <= width_step ? width_step : (rows + 15) / 16 * 16;
+    return rows <= width_step ? width_step : round_up(rows, width_step < 16 ? 16 : width_step);
   }
 };
 
-inline constexpr int kMaxStages = 12;
+inline constexpr int kMaxStages = 10;
 inline constexpr int kMaxSlabs = 32;
 /// Up to this many (token, choice) pairs, every narrow block sorts them itself and a call is one launch.
 inline constexpr int kMaxLocalPairs = 1024;

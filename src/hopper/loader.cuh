@@ -1,6 +1,7 @@
 #pragma once
 
 #include "hopper/block_state.cuh"
+#include "hopper/combine.cuh"
 #include "hopper/ptx/copy.cuh"
 
 /// Loader warps take turns to bring a stage's tokens: rows of x gathered for the first GEMM, h for the second.
@@ -20,14 +21,21 @@ class Loader {
       if (kind == TaskKind::stop) return ptx::wait_for_async_copies();
       if (kind == TaskKind::second_gemm) wait_for_inputs(task);
       if (index_ == 0) queue.slot().unblocked.arrive_as_warp();
-      if (kind == TaskKind::first_gemm) load_x(task);
-      if (kind == TaskKind::second_gemm) load_h(task);
+      if (kind == TaskKind::combine) {
+        if constexpr (C::kWide) prefetch_y(task.range);
+      } else if (kind == TaskKind::first_gemm && !(C::kWide && p_.permuted)) {
+        gather_x(task);
+      } else if constexpr (kQuantizes) {
+        quantize_h(task);
+      } else {
+        copy_rows(task, p_.operands[task.gemm()]);
+      }
       queue.slot().free.arrive_as_warp();
     }
   }
 
  private:
-  static constexpr int kTokenRegisters = C::kMaxWidth / 32;
+  static constexpr int kTokenRegisters = ceil_div(C::kMaxWidth, 32);
   static constexpr bool kQuantizes = C::kFp8 && !C::kWide;
 
   /// Also waits until the sum of two slabs ago has read the part of Y that this task overwrites.
@@ -52,7 +60,7 @@ class Loader {
     }
   }
 
-  __device__ void load_x(const Task& task) {
+  __device__ void gather_x(const Task& task) {
     const int rows = task.tile.rows;
     const int* entries = plan_of<C>(p_).entries + task.tile.first_entry;
     const int lane = ptx::not_hoisted(ptx::lane());
@@ -60,7 +68,7 @@ class Loader {
 #pragma unroll
     for (int i = 0; i < kTokenRegisters; ++i) tokens[i] = entries[min(32 * i + lane, rows - 1)];
 #pragma unroll
-    for (int& token : tokens) token = static_cast<unsigned>(token) / p_.choices.per_token;
+    for (int& token : tokens) token = token / p_.choices.per_token;
 
     if (kQuantizes && p_.x_scales == nullptr) {
       const auto source = [&](int row, int piece) {
@@ -76,7 +84,7 @@ class Loader {
       for (int block = 0; C::kFp8 && block < blocks; ++block) {
         gather_scales(tokens, rows, first_block + block, ring_.token_scales<C>(p_, block));
       }
-      ring_.full().arrive_after_copies();
+      ring_.tokens_landed().arrive_after_copies();
     });
   }
 
@@ -92,7 +100,7 @@ class Loader {
     target += first_row * codec::kAtomBytes;
 #pragma unroll
     for (int base = 0; base < C::kMaxWidth; base += 4) {
-      if (base % C::kGeometry.width_step == 0 && base >= rows) break;
+      if (base % (C::kWide ? 16 : 8) == 0 && base >= rows) break;
       const std::uint32_t token = __shfl_sync(ptx::kWholeWarp, tokens[base / 32], base % 32 + first_row);
       ptx::copy_async_16(target + base * codec::kAtomBytes + codec::swizzled(base % 8 + first_row, piece) * 16,
                          source + std::uint64_t{token} * stride, present);
@@ -107,28 +115,44 @@ class Loader {
     }
   }
 
-  __device__ void load_h(const Task& task) {
+  __device__ void copy_rows(const Task& task, const Operand& source) {
+    const int lane = ptx::lane();
     const int first_row = task.tile.first_row;
-    if constexpr (kQuantizes) {
-      const int written = p_.layout.gemms[kFirstGemm].panels * (p_.layout.gated ? 8 : 16);
-      quantize_stages(task, [&](int row, int piece) { return p_.h.piece(first_row + row, piece); }, written, false);
-    } else {
-      const int lane = ptx::lane();
-      const int atom_bytes = task.tile.rows * codec::kAtomBytes;
-      const int scale_bytes = C::kFp8 ? round_up(task.tile.rows, 4) * 4 : 0;
-      const std::uint64_t policy = ptx::cache_policy(false);
-      for_own_stages(task, [&](int first_block, int blocks) {
-        if (lane >= blocks * C::kBlockAtoms) return ring_.full().arrive();
-        ring_.full().arrive_expecting(atom_bytes + scale_bytes);
+    const int atom_bytes = task.tile.rows * codec::kAtomBytes;
+    const int scale_bytes = C::kFp8 ? round_up(task.tile.rows, 4) * 4 : 0;
+    const std::uint64_t policy = ptx::cache_policy(false);
+    for_own_stages(task, [&](int first_block, int blocks) {
+      if (lane < blocks * C::kBlockAtoms) {
         const int atom = first_block * C::kBlockAtoms + lane;
-        ptx::copy_bulk(ring_.tokens(p_).atom(lane), p_.h.atom(atom) + first_row * codec::kAtomBytes, atom_bytes,
-                       ring_.full(), policy);
+        ring_.tokens_landed().arrive_expecting(atom_bytes + scale_bytes);
+        ptx::copy_bulk(ring_.tokens(p_).atom(lane), source.rows.atom(atom) + first_row * codec::kAtomBytes, atom_bytes,
+                       ring_.tokens_landed(), policy);
         if constexpr (C::kFp8) {
-          ptx::copy_bulk(ring_.token_scales<C>(p_, lane), p_.h_scales + (atom * p_.max_rows + first_row), scale_bytes,
-                         ring_.full(), policy);
+          ptx::copy_bulk(ring_.token_scales<C>(p_, lane), &source.scale(first_row, atom), scale_bytes,
+                         ring_.tokens_landed(), policy);
         }
-      });
+      } else {
+        ring_.tokens_landed().arrive();
+      }
       __syncwarp();
+    });
+  }
+
+  __device__ void quantize_h(const Task& task) {
+    const auto source = [&](int row, int piece) { return p_.h().rows.piece(task.tile.first_row + row, piece); };
+    quantize_stages(task, source, p_.layout.gemms[kFirstGemm].panels * (p_.layout.gated ? 8 : 16), false);
+  }
+
+  /// The consumers are still busy with the task before, and will then find Y in L2.
+  __device__ void prefetch_y(const TaskRange& range) const {
+    constexpr int kColumns = C::kGeometry.combine_columns();
+    const Divisor choices = p_.choices.per_token;
+#pragma unroll 1
+    for (int i = 32 * index_ + ptx::lane(); i < (range.end - range.begin) * choices.value; i += 32 * C::kLoaders) {
+      const Item item(p_, range.slab, range.begin + i / choices, kColumns);
+      const int row = p_.plan.targets[(item.token - i / choices) * choices.value + i].row;
+      const int columns = min(kColumns, item.columns.end - item.columns.begin);
+      if (row >= 0 && columns > 0) ptx::prefetch_to_l2(p_.sum.y.row(row) + 2 * item.columns.y_begin, 2 * columns);
     }
   }
 
@@ -163,7 +187,7 @@ class Loader {
         }
       }
       ptx::fence_shared_proxy();
-      ring_.full().arrive();
+      ring_.tokens_landed().arrive();
     });
   }
 

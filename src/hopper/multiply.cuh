@@ -1,17 +1,14 @@
 #pragma once
 
+#include <array>
 #include <utility>
 
 #include "hopper/block_state.cuh"
 #include "hopper/ptx/wgmma.cuh"
+#include "hopper/thread_part.cuh"
 
 /// The main loop: one warpgroup multiplies one panel by one tile, in ascending order of inputs at every width.
 namespace moesaic::hopper {
-
-/// [cell][4 · (token / 8) + 2 · half + token % 2], for the tokens whose (token / 2) % 4 is the thread's lane in its
-/// quad.
-template <class C>
-using Accumulators = float[2][C::kMaxWidth / 2];
 
 /// `#pragma unroll` gives up on long bodies, and the accumulators would then go to local memory.
 template <int kCount, class Body>
@@ -61,7 +58,10 @@ class Multiplier {
   /// Drains before it returns: ptxas serialises every wgmma of a kernel with several widths if one crosses a loop edge.
   template <int kBlocks>
   __device__ __forceinline__ void multiply(const RingCursor& ring, int first_block) {
-    if constexpr (C::kFp8) {
+    if constexpr (C::kTransposed) {
+#pragma unroll
+      for (int first_token = 0; first_token < kWidth; first_token += 64) multiply_transposed(ring, first_token);
+    } else if constexpr (C::kFp8) {
       // The tensor cores keep few bits of an FP8 sum, so each block's product is scaled and added in FP32.
       constexpr int kCells = C::kWide ? 1 : 2;
 #pragma unroll
@@ -73,6 +73,33 @@ class Multiplier {
       }
     } else {
       issue<kBlocks, 2>(ring, first_block, 0, totals_);
+    }
+  }
+
+  /// 64 tokens times both cells.
+  __device__ __forceinline__ void multiply_transposed(const RingCursor& ring, int first_token) {
+    float products[2 * codec::kCellRows / 2];
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      ptx::Wgmma<codec::kPanelRows>::run<Codec::kOperand>(
+          products, tokens(ring, 0).plus(first_token * codec::kAtomBytes + step * codec::kStepBytes),
+          ptx::Matrix(weights(ring, 0)).plus(step * codec::kStepBytes), step > 0);
+    }
+    ptx::wgmma_commit();
+    const float* scales = ring.token_scales<C>(p_, 0) + first_token + ThreadPart<C>::first_token();
+    float factors[4];  // [cell][token]
+#pragma unroll
+    for (int i = 0; i < 4; ++i) factors[i] = scales[i % 2 * 8] * weight_scale(ring, 0, i / 2);
+    ptx::pin<4>(factors);
+    ptx::wgmma_wait<0>();
+    ptx::pin<64>(products);
+#pragma unroll
+    for (int i = 0; i < 64; ++i) {
+      const int cell = i / 32;
+      const int second_token = i / 2 % 2;
+      float& total = totals_[cell][first_token / 2 + 16 * second_token + i % 32 / 4 * 2 + i % 2];
+      total = fmaf(products[i], factors[2 * cell + second_token], total);
     }
   }
 
@@ -106,45 +133,63 @@ class Multiplier {
   template <int kBlocks, int kCells, class Sums>
   __device__ __forceinline__ void issue_decoded(const RingCursor& ring, int first_block, int first_cell,
                                                 Sums& sums) const {
-    constexpr int kParts = kBlocks * C::kBlockAtoms * kCells;
-    constexpr int kBatch = C::kWide || (Codec::kWideScales && kWidth > 16) ? 2 : kSteps;  // as registers allow
+    // Each batch costs a fence and a wait, so batches are as long as registers allow.
+    constexpr int kBatchCells = kWidth == 8 && !Codec::kWideScales ? kCells : 1;
+    constexpr int kBatchSteps = kWidth > 96 ? 2 : kSteps;
+    constexpr int kParts = kBlocks * C::kBlockAtoms * kCells / kBatchCells;
     const auto load = [&](int part) {
-      const int atom = part / kCells;
-      return typename Codec::Decoder(weights(ring, first_block + atom / C::kBlockAtoms), atom % C::kBlockAtoms,
-                                     first_cell + part % kCells, p_.layout.options, shared_at<uint2>(p_.shared.table));
+      const int atom = part * kBatchCells / kCells;
+      const auto of_cell = [&](int cell) {
+        return typename Codec::Decoder(weights(ring, first_block + atom / C::kBlockAtoms), atom % C::kBlockAtoms,
+                                       first_cell + cell, p_.layout.options, shared_at<uint2>(p_.shared.table));
+      };
+      if constexpr (kBatchCells == 2) {
+        return std::array{of_cell(0), of_cell(1)};
+      } else {
+        return std::array{of_cell(part % kCells)};
+      }
     };
     auto next = load(0);
     unrolled<kParts>([&](auto part) {
-      const auto decoder = next;
+      const auto decoders = next;
       if (part + 1 < kParts) next = load(part + 1);
-      const ptx::Matrix b = tokens(ring, first_block * C::kBlockAtoms + part / kCells);
+      constexpr int kCell = part * kBatchCells % kCells;
+      const ptx::Matrix b = tokens(ring, first_block * C::kBlockAtoms + part * kBatchCells / kCells);
 #pragma unroll
-      for (int first = 0; first < kSteps; first += kBatch) {
-        if (part * kSteps + first >= 2 * kBatch) ptx::wgmma_wait<1>();
-        ptx::Fragment a[kBatch];
+      for (int first = 0; first < kSteps; first += kBatchSteps) {
+        if (part * kSteps + first >= 2 * kBatchSteps) ptx::wgmma_wait<1>();
+        ptx::Fragment a[kBatchSteps * kBatchCells];
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) decoder.decode(first_cell + part % kCells, first + i, a[i].registers);
+        for (int i = 0; i < kBatchSteps * kBatchCells; ++i) {
+          const int cell = i % kBatchCells;
+          decoders[cell].decode(first_cell + kCell + cell, first + i / kBatchCells, a[i].registers);
+        }
 #pragma unroll
         for (ptx::Fragment& fragment : a) ptx::pin(fragment);
         ptx::wgmma_fence();
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          Wgmma::template run<Codec::kOperand>(sums[part % kCells], a[i], b.plus((first + i) * codec::kStepBytes),
-                                               !C::kFp8 || first + i > 0);
+        for (int i = 0; i < kBatchSteps * kBatchCells; ++i) {
+          const int step = first + i / kBatchCells;
+          Wgmma::template run<Codec::kOperand>(sums[kCell + i % kBatchCells], a[i], b.plus(step * codec::kStepBytes),
+                                               !C::kFp8 || step > 0);
         }
         ptx::wgmma_commit();
       }
     });
   }
 
+  [[nodiscard]] __device__ float weight_scale(const RingCursor& ring, int block, int cell) const {
+    const float4& scales = control().block_scales[ring.stage][consumer_ + block];
+    return Codec::kBlockScales ? (cell == 0 ? scales.x : scales.y) : 1.0F;
+  }
+
   __device__ __forceinline__ void promote(const RingCursor& ring, int block, int cell, const float* products) {
     const float2* scales = reinterpret_cast<const float2*>(ring.token_scales<C>(p_, block)) + threadIdx.x % 4;
-    const float4& block_scales = control().block_scales[ring.stage][consumer_ + block];
-    const float weight_scale = Codec::kBlockScales ? (cell == 0 ? block_scales.x : block_scales.y) : 1.0F;
+    const float of_weights = weight_scale(ring, block, cell);
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
       const float2 pair = scales[i];
-      const float factors[2] = {pair.x * weight_scale, pair.y * weight_scale};
+      const float factors[2] = {pair.x * of_weights, pair.y * of_weights};
 #pragma unroll
       for (int j = i; j < i + 4; ++j) totals_[cell][j] = fmaf(products[j], factors[j % 2], totals_[cell][j]);
     }
@@ -163,7 +208,7 @@ __device__ __forceinline__ void multiply(const Parameters& p, const Task& task, 
     if (task.tile.rows > kWidth)
       return multiply<C, C::kGeometry.width_for(kWidth + 1)>(p, task, consumer, ring, totals);
   }
-  bool gathered = task.gemm() == kFirstGemm && (!C::kFp8 || p.x_scales != nullptr);
+  const bool gathered = task.gemm() == kFirstGemm && (C::kWide ? !p.permuted : !C::kFp8 || p.x_scales != nullptr);
   Multiplier<C, kWidth>(p, consumer, totals).run(ring, p.layout.gemms[task.gemm()].blocks, gathered);
 }
 

@@ -77,9 +77,8 @@ struct Parameters {
   int x_row_bytes;
   bool x_fp16;
   const float* x_scales;  ///< [T][block] if x is staged as FP8
-  AtomRows h;
-  float* h_scales;  ///< [block][row]
-  int max_rows;
+  bool permuted;          ///< x is staged as the first GEMM's operand, with a row for each pair
+  Operand operands[2];
 
   Counters* counters;
   bool local_sort;
@@ -87,6 +86,7 @@ struct Parameters {
   Progress* progress;
   FusedRouting routing;
 
+  [[nodiscard]] __device__ const Operand& h() const { return operands[kSecondGemm]; }
   [[nodiscard]] __device__ const SlotHeader& header() const { return *reinterpret_cast<const SlotHeader*>(slots); }
 
   [[nodiscard]] __device__ ScaleRule scale_rule(Gemm gemm) const {

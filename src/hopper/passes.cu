@@ -52,25 +52,61 @@ __device__ float read_channels(const Staging& s, int token, int channel, float (
   return fabsf(scale);
 }
 
-/// FP8 input keeps its scale, and so its codes. MXFP8 moves to the largest of a group's four, a power of two away.
-__device__ void stage_channels(const Staging& s, unsigned index) {
-  const unsigned per_token = s.target_channels / 16;
-  const int token = static_cast<int>(index / per_token);
-  const int channel = static_cast<int>(index % per_token) * 16;
-  float values[16] = {};
-  const float given = token < s.tokens && channel < s.hidden ? read_channels(s, token, channel, values) : 0.0F;
-  const float static_scale = s.static_scale != nullptr && !s.scales ? *s.static_scale : 0.0F;
-  if (s.operand == DType::e4m3) {
-    const Fp8Piece piece = quantize_piece(values, {s.scales ? group_max(given) : static_scale, s.power_of_two_scales});
-    if (token >= s.tokens) return;
-    *reinterpret_cast<uint4*>(s.target.row(token) + channel) = piece.codes;
-    if (index % kGroupLanes == 0) s.target_scales[index / kGroupLanes] = piece.scale;
-  } else if (token < s.tokens) {
+/// One thread's 16 channels in the operand's type: one piece of FP8, or two of 16 bits.
+struct StagedChannels {
+  int token;
+  int index;  ///< along the row
+  Fp8Piece fp8;
+  uint4 pieces[2];
+
+  /// FP8 input keeps its scale, and so its codes. MXFP8 moves to the largest of a group's four, a power of two away.
+  __device__ StagedChannels(const Staging& s, unsigned thread) {
+    const unsigned per_token = s.target_channels / 16;
+    token = static_cast<int>(thread / per_token);
+    index = static_cast<int>(thread % per_token);
+    float values[16] = {};
+    const float given = token < s.tokens && 16 * index < s.hidden ? read_channels(s, token, 16 * index, values) : 0.0F;
+    const float static_scale = s.static_scale != nullptr && !s.scales ? *s.static_scale : 0.0F;
+    if (s.operand == DType::e4m3) {
+      fp8 = quantize_piece(values, {s.scales ? group_max(given) : static_scale, s.power_of_two_scales});
+      return;
+    }
 #pragma unroll
     for (float& value : values) value = clip(value, static_scale != 0.0F ? kE4m3Max * static_scale : INFINITY);
-    auto* pieces = reinterpret_cast<uint4*>(s.target.row(token) + 2 * channel);
     pieces[0] = round_piece(values, s.operand == DType::fp16);
     pieces[1] = round_piece(values + 8, s.operand == DType::fp16);
+  }
+};
+
+__device__ void stage_by_token(const Staging& s, unsigned thread) {
+  const StagedChannels own(s, thread);
+  if (own.token >= s.tokens) return;
+  auto* row = reinterpret_cast<uint4*>(s.target.row(own.token));
+  if (s.operand == DType::e4m3) {
+    row[own.index] = own.fp8.codes;
+    if (thread % kGroupLanes == 0) s.target_scales[thread / kGroupLanes] = own.fp8.scale;
+  } else {
+    row[2 * own.index] = own.pieces[0];
+    row[2 * own.index + 1] = own.pieces[1];
+  }
+}
+
+__global__ __launch_bounds__(kThreads) void stage_by_pair(const __grid_constant__ Staging s, const Target* targets,
+                                                          int choices, Operand operand) {
+  ptx::allow_next_kernel();
+  ptx::wait_for_previous_kernel();
+  const StagedChannels own(s, blockIdx.x * kThreads + threadIdx.x);
+  if (own.token >= s.tokens) return;
+#pragma unroll 4
+  for (int choice = 0; choice < choices; ++choice) {
+    const int row = targets[own.token * choices + choice].row;
+    if (row < 0) continue;
+    if (s.operand == DType::e4m3) {
+      operand.store(row, own.index, own.fp8);
+    } else {
+      *operand.rows.piece(row, 2 * own.index) = own.pieces[0];
+      *operand.rows.piece(row, 2 * own.index + 1) = own.pieces[1];
+    }
   }
 }
 
@@ -93,7 +129,7 @@ __global__ __launch_bounds__(kThreads) void count_and_stage(const __grid_constan
   ptx::allow_next_kernel();
   ptx::wait_for_previous_kernel();
   if (blockIdx.x < counting) return count_chunk(sorting);
-  stage_channels(staging, (blockIdx.x - counting) * kThreads + threadIdx.x);
+  stage_by_token(staging, (blockIdx.x - counting) * kThreads + threadIdx.x);
 }
 
 __global__ __launch_bounds__(kThreads) void sort_chunks(const __grid_constant__ Sorting s) {
@@ -116,7 +152,8 @@ __global__ __launch_bounds__(kThreads) void sort_chunks(const __grid_constant__ 
     }
     return counts;
   };
-  sort.run(s.choices, s.begin(), s.end(), other_chunks, blockIdx.x == 0, s.cut, s.plan, s.unreduced);
+  sort.run([&](int pair) { return s.choices.at(pair); }, buckets, s.begin(), s.end(), other_chunks, blockIdx.x == 0,
+           s.cut, s.plan, s.unreduced);
 }
 
 }  // namespace
@@ -125,6 +162,7 @@ void load_passes() {
   cudaFuncAttributes attributes{};
   check_cuda(cudaFuncGetAttributes(&attributes, count_and_stage), "load a kernel");
   check_cuda(cudaFuncGetAttributes(&attributes, sort_chunks), "load a kernel");
+  check_cuda(cudaFuncGetAttributes(&attributes, stage_by_pair), "load a kernel");
 }
 
 void stage_and_sort(const Parameters& p, const Staging& staging, const Arrangement& arrangement, int* histograms,
@@ -142,13 +180,15 @@ void stage_and_sort(const Parameters& p, const Staging& staging, const Arrangeme
                         reinterpret_cast<int*>(p.progress),
                         2 * kMaxSlabs + arrangement.max_tiles};
   const int counting = chunks > 1 ? chunks : 0;
-  const int staging_blocks =
-      arrangement.staged ? ceil_div(staging.tokens * (staging.target_channels / 16), kThreads) : 0;
-  if (counting + staging_blocks > 0) {
-    launch_kernel(count_and_stage, {dim3(counting + staging_blocks), dim3(kThreads)}, launch, sorting, staging,
-                  counting);
+  const int staging_blocks = ceil_div(staging.tokens * (staging.target_channels / 16), kThreads);
+  if (const int blocks = counting + (arrangement.staged && !arrangement.permuted ? staging_blocks : 0); blocks > 0) {
+    launch_kernel(count_and_stage, {dim3(blocks), dim3(kThreads)}, launch, sorting, staging, counting);
   }
   if (chunks > 0) launch_kernel(sort_chunks, {dim3(chunks), dim3(kThreads)}, launch, sorting);
+  if (arrangement.permuted) {
+    launch_kernel(stage_by_pair, {dim3(staging_blocks), dim3(kThreads)}, launch, staging, p.plan.targets,
+                  p.choices.per_token.value, p.operands[kFirstGemm]);
+  }
 }
 
 }  // namespace moesaic::hopper

@@ -99,4 +99,20 @@ struct AtomRows {
   }
 };
 
+/// The tokens of a GEMM in sorted order.
+struct Operand {
+  AtomRows rows;
+  float* scales;  ///< [atom][row], for FP8
+
+  [[nodiscard]] __device__ float& scale(int row, int atom) const {
+    return scales[atom * (rows.atom_bytes / codec::kAtomBytes) + row];
+  }
+
+  /// Called by the lanes of a group together; `piece` counts along the row.
+  __device__ void store(int row, int piece, const Fp8Piece& value) const {
+    *rows.piece(row, piece) = value.codes;
+    if (piece % kGroupLanes == 0) scale(row, piece / kGroupLanes) = value.scale;
+  }
+};
+
 }  // namespace moesaic::hopper

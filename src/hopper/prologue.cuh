@@ -13,6 +13,11 @@ __device__ __forceinline__ ChunkSort<C::kThreads>& sort_memory() {
   return *shared_at<ChunkSort<C::kThreads>>(kControlBytes);
 }
 
+/// Unreduced output promises its experts in ascending order, which takes the whole block.
+__device__ __forceinline__ bool sorts_in_warp(const Parameters& p) {
+  return p.choices.pairs <= 32 && p.unreduced.index == nullptr;
+}
+
 /// What can be done while the previous kernel still runs.
 template <class C>
 __device__ __forceinline__ void set_up_block(const Parameters& p, int warp) {
@@ -23,43 +28,46 @@ __device__ __forceinline__ void set_up_block(const Parameters& p, int warp) {
     }
   }
   if constexpr (!C::kWide) {
-    if (p.local_sort && p.choices.pairs > 32) sort_memory<C>().clear(p.choices.buckets());
+    if (p.local_sort && !sorts_in_warp(p)) sort_memory<C>().clear(p.choices.buckets());
     if (warp == 1 && p.routing.tokens > 0) routing::prefetch_bias(p.routing.selection, ptx::lane());
   }
   ptx::fence_shared_proxy();
   __syncthreads();
 }
 
-/// Leaves ids and gates where the sort will put its targets, and returns choices that read them there.
-__device__ __forceinline__ Choices route_in_block(const Parameters& p, int warp) {
-  Target* const targets = local_plan(p).targets;
+/// Leaves each choice where the sort will put its target.
+__device__ __forceinline__ void route_in_block(const Parameters& p, int token) {
   const auto& [tokens, map, selection] = p.routing;
-  if (warp < tokens) {
+  if (token < tokens) {
     const int lane = ptx::lane();
+    Target shared{selection.is_padding(token) ? -1 : p.choices.experts, p.choices.shared_gate(token)};
     const routing::Choice choice =
-        map.per_lane <= 4   ? routing::route_with_warp<4>(selection, map, warp, lane)
-        : map.per_lane <= 8 ? routing::route_with_warp<8>(selection, map, warp, lane)
-                            : routing::route_with_warp<FusedRouting::kMaxPerLane>(selection, map, warp, lane);
-    if (lane < p.choices.top_k) targets[warp * p.choices.per_token + lane] = {choice.id, choice.gate};
+        map.per_lane <= 4   ? routing::route_with_warp<4>(selection, map, token, lane)
+        : map.per_lane <= 8 ? routing::route_with_warp<8>(selection, map, token, lane)
+                            : routing::route_with_warp<FusedRouting::kMaxPerLane>(selection, map, token, lane);
+    if (lane < p.choices.per_token.value) {
+      local_plan(p).targets[token * p.choices.per_token.value + lane] =
+          lane < p.choices.top_k ? Target{p.choices.slot_of(choice.id), choice.gate} : shared;
+    }
   }
   __syncthreads();
-  Choices choices = p.choices;
-  choices.ids = {&targets->row, 2 * choices.per_token, 2, DType::i32};
-  choices.gates = {&targets->gate, 2 * choices.per_token, 2, DType::fp32};
-  return choices;
 }
 
 /// The other warps read the plan only for tasks that the `scheduler` has published, so its own sort needs no barrier.
 template <class C>
 __device__ __forceinline__ void plan_in_block(const Parameters& p, int warp, bool scheduler) {
-  const Choices choices = p.routing.tokens > 0 ? route_in_block(p, warp) : p.choices;
-  const UnreducedTargets unreduced = blockIdx.x == 0 ? p.unreduced : UnreducedTargets{};
-  if (choices.pairs <= 32) {
-    if (scheduler) sort_in_warp(choices, p.cut, local_plan(p), unreduced);
+  const Plan plan = local_plan(p);
+  const bool routes = p.routing.tokens > 0;
+  if (routes) route_in_block(p, warp);
+  const auto choice_at = [&](int pair) {
+    return routes ? Choice{plan.targets[pair].row, plan.targets[pair].gate} : p.choices.at(pair);
+  };
+  if (sorts_in_warp(p)) {
+    if (scheduler) sort_in_warp(choice_at, p.choices.pairs, p.cut, plan);
     return;
   }
   const auto only_chunk = [](int /*expert*/, int own) { return ChunkCounts{own, 0}; };
-  sort_memory<C>().run(choices, 0, choices.pairs, only_chunk, true, p.cut, local_plan(p), unreduced);
+  sort_memory<C>().run(choice_at, p.choices.buckets(), 0, p.choices.pairs, only_chunk, true, p.cut, plan, p.unreduced);
   ptx::fence_shared_proxy();  // the ring takes this memory over
   __syncthreads();
 }

@@ -31,8 +31,8 @@ Schedule default_schedule(const Workload& workload) {
   const SlotLayout layout = SlotLayout::of(workload.spec);
   const double mean = rows_per_expert(workload);
   const double busy = std::min<double>(workload.tokens, 1.5 * mean + 2 * std::sqrt(mean));
-  if (busy <= 32) {
-    return {kNarrowRows, busy <= 8 ? 8 : (busy <= 16 ? 16 : 32), layout.in_registers ? 2 : 1, 96, 1};
+  if (busy <= 16) {
+    return {kNarrowRows, busy <= 8 ? 8 : 16, layout.in_registers && workload.tokens > 1 ? 2 : 1, 96, 1};
   }
   Schedule schedule{kWideRows, 0, 1, 256, workload.tokens >= 2048 ? 4 : 1};
   schedule.tile_width = geometry_of(layout, schedule).max_width;
@@ -56,14 +56,14 @@ std::vector<Schedule> candidate_schedules(const Workload& workload) {
   };
   const double mean = rows_per_expert(workload);
   vary(&Schedule::blocks_per_sm, {1, 2});
-  vary(&Schedule::task_kib, {1, 4 * first.task_kib});
+  vary(&Schedule::task_kib, {1, first.task_kib / 2, 4 * first.task_kib});
   if (first.tile_rows == kWideRows) {
-    vary(&Schedule::tile_width, {first.tile_width - 32});
+    vary(&Schedule::tile_width, {first.tile_width - 32, 64});
     vary(&Schedule::slabs, {1, 2, 8});
-    if (mean <= 64) add({kNarrowRows, 32, 2, 96, 1});
+    if (mean <= 64) add({kNarrowRows, 16, 2, 96, 1});
   } else {
     vary(&Schedule::tile_width, {first.tile_width / 2, first.tile_width * 2});
-    add({kWideRows, 48, 1, 96, 1});
+    add({kWideRows, 64, 1, 96, 1});
   }
   return candidates;
 }

@@ -8,7 +8,7 @@ namespace moesaic::hopper {
 
 /// Only lane 0's result means anything.
 __device__ __forceinline__ std::uint32_t draw_ticket(const Parameters& p) {
-  return ptx::lane() == 0 ? atomicAdd(&p.counters->ticket, 1U) : 0;
+  return ptx::lane() == 0 ? ptx::fetch_and_increment(&p.counters->ticket) : 0;
 }
 
 template <class C>
@@ -22,18 +22,20 @@ __device__ void stream_weights(const Parameters& p, const Task& task, RingCursor
     const std::size_t first = static_cast<std::size_t>(row_tile * C::kConsumers + lane) * matrix.blocks;
     for (int block = 0; block < matrix.blocks; block += C::kStageBlocks, ring.advance(p)) {
       const int blocks = min(C::kStageBlocks, matrix.blocks - block);
+      ring.wait_for_earlier_weights(p);
       ring.wait_until_empty();
       if (lane == 0) {
-        ring.full().arrive_expecting(panels * blocks * (block_bytes + (C::Codec::kBlockScales ? kBlockScaleBytes : 0)));
+        ring.weights_landed().arrive_expecting(panels * blocks *
+                                               (block_bytes + (C::Codec::kBlockScales ? kBlockScaleBytes : 0)));
       }
       if (lane < panels) {
         ptx::copy_bulk(ring.weights(p) + lane * C::kStageBlocks * block_bytes,
-                       task.slot + matrix.data + (first + block) * block_bytes, blocks * block_bytes, ring.full(),
-                       policy);
+                       task.slot + matrix.data + (first + block) * block_bytes, blocks * block_bytes,
+                       ring.weights_landed(), policy);
         if constexpr (C::Codec::kBlockScales) {
           ptx::copy_bulk(&control().block_scales[ring.stage][lane],
                          task.slot + matrix.block_scales + (first + block) * kBlockScaleBytes,
-                         blocks * kBlockScaleBytes, ring.full(), ptx::cache_policy(false));
+                         blocks * kBlockScaleBytes, ring.weights_landed(), ptx::cache_policy(false));
         }
       }
       __syncwarp();

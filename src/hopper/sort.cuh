@@ -30,9 +30,10 @@ struct UnreducedTargets {
   float* gates;
   int first_row;
   bool unit_gates;
+  bool first_block_only;  ///< where every block sorts all pairs
 
   __device__ void store(int pair, Target target) const {
-    if (index == nullptr) return;
+    if (index == nullptr || (first_block_only && blockIdx.x != 0)) return;
     index[pair] = target.row < 0 ? -1 : first_row + target.row;
     gates[pair] = unit_gates ? 1.0F : target.gate;
   }
@@ -68,10 +69,10 @@ __device__ inline void write_tiles(int expert, int rows, Totals before, TileCut 
 }
 
 /// Sorts up to 32 pairs in one warp's registers, with experts in the order of their first pairs.
-__device__ inline void sort_in_warp(const Choices& choices, TileCut cut, const Plan& plan,
-                                    const UnreducedTargets& unreduced) {
+template <class ChoiceAt>
+__device__ __forceinline__ void sort_in_warp(ChoiceAt choice_at, int pairs, TileCut cut, const Plan& plan) {
   const int pair = ptx::lane();
-  const Choice choice = pair < choices.pairs ? choices.at(pair) : Choice{-1, 0.0F};
+  const Choice choice = pair < pairs ? choice_at(pair) : Choice{-1, 0.0F};
   const unsigned peers = __match_any_sync(ptx::kWholeWarp, choice.expert);
   const int rank = __popc(peers & ((1U << pair) - 1));
   const bool leads = choice.expert >= 0 && rank == 0;
@@ -85,10 +86,7 @@ __device__ inline void sort_in_warp(const Choices& choices, TileCut cut, const P
 
   before.word = __shfl_sync(ptx::kWholeWarp, before.word, __ffs(static_cast<int>(peers)) - 1);
   if (choice.expert >= 0) plan.entries[before.entries() + rank] = pair;
-  if (pair < choices.pairs) {
-    plan.targets[pair] = {choice.expert < 0 ? -1 : before.rows() + rank, choice.gate};
-    unreduced.store(pair, plan.targets[pair]);
-  }
+  if (pair < pairs) plan.targets[pair] = {choice.expert < 0 ? -1 : before.rows() + rank, choice.gate};
   __syncwarp();
 }
 
@@ -116,19 +114,20 @@ struct ChunkSort {
   }
 
   /// `other_chunks(expert, own)` gives the ChunkCounts. Only a block that is `first` writes the tiles.
-  template <class OtherChunks>
-  __device__ void run(const Choices& choices, int begin, int end, OtherChunks other_chunks, bool first, TileCut cut,
-                      const Plan& plan, const UnreducedTargets& unreduced) {
+  template <class ChoiceAt, class OtherChunks>
+  __device__ void run(ChoiceAt choice_at, int buckets, int begin, int end, OtherChunks other_chunks, bool first,
+                      TileCut cut, const Plan& plan, const UnreducedTargets& unreduced) {
     const int run = ceil_div(end - begin, kThreads) * 32;
     const int warp = ptx::warp();
     const int warp_begin = begin + warp * run;
     const int warp_end = min(warp_begin + run, end);
-    std::uint16_t* warp_counts = counts + warp * choices.buckets();
+    std::uint16_t* warp_counts = counts + warp * buckets;
 
-    rank_within_warp(choices, warp_begin, warp_end, warp_counts, plan.targets);
+    rank_within_warp(choice_at, warp_begin, warp_end, warp_counts, plan.targets);
     __syncthreads();
-    place_experts(choices.buckets(), min(kWarps, ceil_div(end - begin, 32)), other_chunks, first, cut, plan);
+    place_experts(buckets, other_chunks, first, cut, plan);
     __syncthreads();
+#pragma unroll 1
     for (int pair = warp_begin + ptx::lane(); pair < warp_end; pair += 32) {
       Target target = plan.targets[pair];
       if (target.row >= 0) {
@@ -143,11 +142,13 @@ struct ChunkSort {
 
  private:
   /// Leaves each pair's expert and rank where its row will be.
-  static __device__ void rank_within_warp(const Choices& choices, int begin, int end, std::uint16_t* warp_counts,
+  template <class ChoiceAt>
+  static __device__ void rank_within_warp(ChoiceAt choice_at, int begin, int end, std::uint16_t* warp_counts,
                                           Target* targets) {
+#pragma unroll 1
     for (int base = begin; base < end; base += 32) {
       const int pair = base + ptx::lane();
-      const Choice choice = pair < end ? choices.at(pair) : Choice{-1, 0.0F};
+      const Choice choice = pair < end ? choice_at(pair) : Choice{-1, 0.0F};
       const unsigned peers = __match_any_sync(ptx::kWholeWarp, choice.expert);
       const int earlier = __popc(peers & ((1U << ptx::lane()) - 1));
       const int seen = choice.expert < 0 ? 0 : warp_counts[choice.expert];
@@ -159,24 +160,25 @@ struct ChunkSort {
   }
 
   template <class OtherChunks>
-  __device__ void place_experts(int buckets, int warps, OtherChunks other_chunks, bool first, TileCut cut,
-                                const Plan& plan) {
+  __device__ void place_experts(int buckets, OtherChunks other_chunks, bool first, TileCut cut, const Plan& plan) {
     const int share = ceil_div(buckets, kThreads);
     const int begin = threadIdx.x * share;
     const int end = min(begin + share, buckets);
     Totals totals;
+#pragma unroll 1
     for (int expert = begin; expert < end; ++expert) {
       int own = 0;
-      for (int warp = 0; warp < warps; ++warp) {
-        const int count = counts[warp * buckets + expert];
-        counts[warp * buckets + expert] = own;
-        own += count;
-      }
+      int by_warp[kWarps];
+#pragma unroll
+      for (int warp = 0; warp < kWarps; ++warp) by_warp[warp] = counts[warp * buckets + expert];
+#pragma unroll
+      for (int warp = 0; warp < kWarps; own += by_warp[warp++]) counts[warp * buckets + expert] = own;
       const ChunkCounts all = other_chunks(expert, own);
       starts[expert] = {all.total, all.before};
       totals.word += Totals::of(all.total, cut).word;
     }
     Scan(scan).ExclusiveSum(totals.word, totals.word);
+#pragma unroll 1
     for (int expert = begin; expert < end; ++expert) {
       const ChunkCounts all{starts[expert].x, starts[expert].y};
       if (all.total == 0) continue;

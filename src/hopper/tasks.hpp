@@ -7,6 +7,18 @@
 
 namespace moesaic::hopper {
 
+/// Division by one multiplication, for operands whose product is under 2^31.
+struct Divisor {
+  int value;
+  std::uint32_t reciprocal;
+
+  static Divisor of(int value) { return {value, (1U << 31) / static_cast<std::uint32_t>(value) + 1}; }
+
+  friend MOESAIC_SHARED int operator/(int number, Divisor by) {
+    return static_cast<int>(std::uint64_t{static_cast<std::uint32_t>(2 * number)} * by.reciprocal >> 32);
+  }
+};
+
 /// Some of one expert's tokens: what one instruction width covers.
 struct alignas(16) Tile {
   std::int16_t expert;
@@ -54,6 +66,8 @@ struct TaskList {
   int second_row_tiles;
   int second_span;
   int slab_row_tiles;
+  int slab_columns;
+  Divisor slab_runs;  ///< items for each token
   int slabs;
   int combine_items;  ///< in a slab; 0 for unreduced output
   int combine_span;

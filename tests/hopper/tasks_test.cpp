@@ -90,7 +90,7 @@ TEST(Arrangement, FitsTheWorkspaceAndSharedMemoryOfEveryCandidate) {
     const SlotLayout layout = SlotLayout::of(spec);
     for (const int top_k : {1, 8, 31}) {
       std::size_t previous = 0;
-      for (const int tokens : {1, 3, 32, 128, 1000, 4096, 8192, limits::kChunkTokens}) {
+      for (const int tokens : {1, 3, 32, 128, 1000, 4096, limits::chunk_tokens(top_k)}) {
         const std::size_t available = scratch_bytes(spec, tokens, top_k);
         EXPECT_GE(available, std::exchange(previous, available));
         for (const Schedule& schedule : candidate_schedules({spec, tokens, top_k, kSmCount})) {
@@ -111,7 +111,9 @@ TEST(Arrangement, FitsTheWorkspaceAndSharedMemoryOfEveryCandidate) {
 
 TEST(Arrangement, KeepsDeepSeekV3OverEightRanksUnder512MiB) {
   for (const ExpertsSpec& spec : {specs()[1], specs()[2]}) {
-    EXPECT_LT(spec.workspace_bytes(Device::Kind::cuda, 1'000'000, 8), std::size_t{512} << 20);
+    for (int top_k = 1; top_k <= limits::kMaxTopK; ++top_k) {
+      EXPECT_LT(spec.workspace_bytes(Device::Kind::cuda, 1'000'000, top_k), std::size_t{512} << 20) << top_k;
+    }
   }
 }
 

@@ -45,6 +45,16 @@ struct Barrier {
 __device__ __forceinline__ void fence_shared_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 __device__ __forceinline__ void fence_global_proxy() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
+/// atomicAdd would share one atomic among the lanes, and so wait for the answer at once.
+__device__ __forceinline__ std::uint32_t fetch_and_increment(std::uint32_t* counter) {
+  std::uint32_t before;
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xFFFFFFFF;"
+               : "=r"(before)
+               : "l"(__cvta_generic_to_global(counter))
+               : "memory");
+  return before;
+}
+
 /// Adds one, with release semantics across the device. Unlike an atomic, it does not wait for an answer.
 __device__ __forceinline__ void count_after_writes(int* counter) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(__cvta_generic_to_global(counter)) : "memory");
