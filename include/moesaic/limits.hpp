@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 namespace moesaic::limits {
 
 inline constexpr int kMaxExperts = 1024;
@@ -7,8 +9,11 @@ inline constexpr int kMaxTopK = 32;
 /// Hidden and intermediate sizes are multiples of kWidthStep, up to kMaxWidth.
 inline constexpr int kWidthStep = 32;
 inline constexpr int kMaxWidth = 65536;
-/// Longer inputs run in chunks of this many tokens inside one call, so the workspace stops growing here.
+/// Longer inputs run in chunks inside one call, so the workspace stops growing at `chunk_tokens`.
 inline constexpr int kChunkTokens = 16384;
+/// Choices in a chunk, with one more a token for a shared expert.
+inline constexpr int kChunkChoices = 11 * kChunkTokens;
+constexpr int chunk_tokens(int top_k) { return std::min(kChunkTokens, kChunkChoices / (top_k + 1)); }
 /// In unreduced output, each expert's rows start at a multiple of this.
 inline constexpr int kRowAlignment = 8;
 

@@ -110,7 +110,8 @@ def empty_unreduced(
     x: Tensor, top_k: int, hidden: int, slots: int, out_dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The number of rows is that of ExpertsSpec::unreduced_rows, in a form that takes a symbolic token count."""
-    tokens, chunk, alignment = math.prod(x.shape[:-1]), CONSTANTS["chunk_tokens"], CONSTANTS["row_alignment"]
+    tokens, alignment = math.prod(x.shape[:-1]), CONSTANTS["row_alignment"]
+    chunk = min(CONSTANTS["chunk_tokens"], CONSTANTS["chunk_choices"] // (top_k + 1))
 
     def rows_of(count: int) -> Any:
         return (count * top_k + (alignment - 1) * (slots + 1)) // alignment * alignment

@@ -215,7 +215,7 @@ class Experts(Module):
         return expert_weights_from(self._command("unpack"))
 
     def workspace_bytes(self, max_tokens: int, top_k: int | None = None) -> int:
-        """Enough for any call of up to `max_tokens` tokens. Without `top_k` it allows for the largest there can be."""
+        """Enough for any call of up to `max_tokens` tokens. Without `top_k` it allows for any."""
         return int(self._command("experts_workspace_bytes", max_tokens=max_tokens, top_k=top_k))
 
     def status(self) -> Status:

@@ -147,8 +147,14 @@ Json activation(const Argument& from, Reply& reply) {
 Json status(const Argument& from, Reply& /*reply*/) { return {{"bad_ids", read_experts(from).status().bad_ids}}; }
 
 Json experts_workspace_bytes(const Argument& from, Reply& /*reply*/) {
-  const int top_k = from["top_k"].optional(&Argument::integer<int>).value_or(limits::kMaxTopK);
-  return read_experts(from).workspace_bytes(from["max_tokens"].integer<std::int64_t>(), top_k);
+  const Experts experts = read_experts(from);
+  const auto max_tokens = from["max_tokens"].integer<std::int64_t>();
+  if (const auto top_k = from["top_k"].optional(&Argument::integer<int>))
+    return experts.workspace_bytes(max_tokens, *top_k);
+  std::size_t most = 0;
+  for (int top_k = 1; top_k <= limits::kMaxTopK; ++top_k)
+    most = std::max(most, experts.workspace_bytes(max_tokens, top_k));
+  return most;
 }
 
 Json workspace(const Argument& from, Reply& reply) {
@@ -248,8 +254,10 @@ Json dependent_launch(const Argument& from, Reply& /*reply*/) {
 }
 
 Json constants(const Argument& /*from*/, Reply& /*reply*/) {
-  return {
-      {"version", MOESAIC_VERSION}, {"chunk_tokens", limits::kChunkTokens}, {"row_alignment", limits::kRowAlignment}};
+  return {{"version", MOESAIC_VERSION},
+          {"chunk_tokens", limits::kChunkTokens},
+          {"chunk_choices", limits::kChunkChoices},
+          {"row_alignment", limits::kRowAlignment}};
 }
 
 const std::map<std::string_view, Json (*)(const Argument&, Reply&)> kCommands{

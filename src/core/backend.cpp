@@ -52,7 +52,7 @@ void prepare(const ExpertsSpec& spec, Device device) {
 
 std::size_t scratch_bytes(const ExpertsSpec& spec, Device::Kind device, std::int64_t tokens, int top_k) {
   if (tokens == 0) return 0;
-  const auto chunk = static_cast<int>(std::min<std::int64_t>(tokens, limits::kChunkTokens));
+  const auto chunk = static_cast<int>(std::min<std::int64_t>(tokens, limits::chunk_tokens(top_k)));
   return round_up(backend_for(device).scratch_bytes(spec, chunk, top_k), Workspace::kAlignment);
 }
 

@@ -32,7 +32,7 @@ struct ScratchPlan {
 
   ScratchPlan(const Block& block, std::int64_t tokens) {
     if (tokens == 0) return;
-    const std::int64_t chunk = std::min<std::int64_t>(tokens, limits::kChunkTokens);
+    const std::int64_t chunk = std::min<std::int64_t>(tokens, limits::chunk_tokens(block.router.top_k));
     const Device::Kind device = block.experts.device().kind;
     const ExpertsSpec& spec = block.experts.spec();
     routing =
@@ -88,7 +88,7 @@ class BlockCall {
 
   void run() const {
     const DeviceGuard guard(routed_.storage.device);
-    for_each_chunk(tokens_, [this](std::int64_t first, int count) { run(first, count); });
+    for_each_chunk(tokens_, routed_.top_k, [this](std::int64_t first, int count) { run(first, count); });
   }
 
  private:

@@ -29,9 +29,10 @@ ExpertsCall start_call(const Experts& layer, const Input& x, const Workspace& wo
 
 /// Calls `visit(first_token, count)` for each chunk.
 template <class Visitor>
-void for_each_chunk(std::int64_t tokens, const Visitor& visit) {
-  for (std::int64_t first = 0; first < tokens; first += limits::kChunkTokens) {
-    visit(first, static_cast<int>(std::min<std::int64_t>(limits::kChunkTokens, tokens - first)));
+void for_each_chunk(std::int64_t tokens, int top_k, const Visitor& visit) {
+  const std::int64_t chunk = limits::chunk_tokens(top_k);
+  for (std::int64_t first = 0; first < tokens; first += chunk) {
+    visit(first, static_cast<int>(std::min(chunk, tokens - first)));
   }
 }
 

@@ -44,7 +44,7 @@ ExpertsCall routed_call(const Experts& layer, const Input& x, const Routing& rou
 
 void run_in_chunks(const ExpertsCall& call) {
   const DeviceGuard guard(call.storage.device);
-  for_each_chunk(rows_of(call.x).shape[0], [&](std::int64_t first, int count) {
+  for_each_chunk(rows_of(call.x).shape[0], call.top_k, [&](std::int64_t first, int count) {
     ExpertsCall chunk = part_of(call, first, count);
     if (chunk.unreduced) chunk.first_row = static_cast<std::int32_t>(call.spec.unreduced_rows(first, call.top_k));
     run_chunk(chunk);
@@ -142,7 +142,7 @@ void finalize(const Unreduced& parts, const Tensor& out, const Launch& launch) {
   expect_disjoint("out", out, "rows", parts.rows);
 
   const DeviceGuard guard(device);
-  for_each_chunk(tokens, [&](std::int64_t first, int count) {
+  for_each_chunk(tokens, static_cast<int>(parts.index.shape[1]), [&](std::int64_t first, int count) {
     const Unreduced chunk{parts.rows, parts.gates.slice(0, first, count), parts.index.slice(0, first, count)};
     backend_for(device.kind).finalize(chunk, out.slice(0, first, count), launch);
   });

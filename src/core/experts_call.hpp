@@ -14,7 +14,7 @@ struct FusedShared {
   std::optional<Tensor> gates{};  ///< float32 [T]; 1 if absent
 };
 
-/// One checked chunk of 1 to limits::kChunkTokens tokens, as both backends take it. Rows of x, out, addend and
+/// One checked chunk of 1 to limits::chunk_tokens tokens, as both backends take it. Rows of x, out, addend and
 /// unreduced rows are dense and 16-byte aligned; ids, gates and scales have any strides.
 struct ExpertsCall {
   ExpertsSpec spec;

@@ -112,8 +112,8 @@ std::int64_t ExpertsSpec::unreduced_rows(std::int64_t tokens, int top_k) const {
     constexpr std::int64_t kAlignment = limits::kRowAlignment;
     return count == 0 ? 0 : round_up(count * top_k + (kAlignment - 1) * experts, kAlignment);
   };
-  return tokens / limits::kChunkTokens * rows_of_chunk(limits::kChunkTokens) +
-         rows_of_chunk(tokens % limits::kChunkTokens);
+  const int chunk = limits::chunk_tokens(top_k);
+  return tokens / chunk * rows_of_chunk(chunk) + rows_of_chunk(tokens % chunk);
 }
 
 }  // namespace moesaic
