@@ -20,10 +20,11 @@ def only_this_device(device, monkeypatch):
         yield device
 
 
-@pytest.mark.parametrize("page", ["pytorch.md", "migrating.md"])
-def test_page(page, only_this_device):
+@pytest.mark.parametrize("page", ["README.md", "docs/pytorch.md", "docs/migrating.md"])
+def test_page(page, only_this_device, monkeypatch):
+    monkeypatch.chdir(ROOT)
     names = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL):
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
         exec(compile(code, page, "exec"), names)
     assert names["y"].device.type == only_this_device
 
