@@ -34,33 +34,12 @@ class Family:
 
 
 def _like_mixtral(model_type, attribute="mlp", **settings):
-    return Family(
-        model_type,
-        {"num_local_experts": EXPERTS, **settings},
-        attribute,
-        width_key="intermediate_size",
-    )
+    return Family(model_type, {"num_local_experts": EXPERTS, **settings}, attribute, width_key="intermediate_size")
 
 
-_LATENT_ATTENTION = {
-    "kv_lora_rank": 8,
-    "q_lora_rank": 8,
-    "qk_rope_head_dim": 8,
-    "qk_nope_head_dim": 8,
-    "v_head_dim": 8,
-}
-_GROUPED = {
-    "n_routed_experts": 12,
-    "n_group": 4,
-    "topk_group": 2,
-    "routed_scaling_factor": 1.75,
-}
-_DEEPSEEK = {
-    **_GROUPED,
-    **_LATENT_ATTENTION,
-    "first_k_dense_replace": 1,
-    "n_shared_experts": 2,
-}
+_LATENT_ATTENTION = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+_GROUPED = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.75}
+_DEEPSEEK = {**_GROUPED, **_LATENT_ATTENTION, "first_k_dense_replace": 1, "n_shared_experts": 2}
 _QWEN = {"num_experts": EXPERTS, "shared_expert_intermediate_size": 224}
 _ATTENTION_ONLY = {"layer_types": ["full_attention"] * 2}
 _V4 = {
@@ -77,16 +56,9 @@ _V4 = {
 
 FAMILIES = {
     "mixtral": _like_mixtral("mixtral"),
-    "olmoe": Family(
-        "olmoe",
-        {"num_experts": EXPERTS, "hidden_act": "gelu"},
-        width_key="intermediate_size",
-    ),
+    "olmoe": Family("olmoe", {"num_experts": EXPERTS, "hidden_act": "gelu"}, width_key="intermediate_size"),
     "qwen2": Family("qwen2_moe", {**_QWEN, "mlp_only_layers": [0]}),
-    "qwen3": Family(
-        "qwen3_moe",
-        {"num_experts": EXPERTS, "norm_topk_prob": True, "decoder_sparse_step": 2},
-    ),
+    "qwen3": Family("qwen3_moe", {"num_experts": EXPERTS, "norm_topk_prob": True, "decoder_sparse_step": 2}),
     "qwen3-next": Family("qwen3_next", {**_QWEN, **_ATTENTION_ONLY}),
     "qwen3.5": Family("qwen3_5_moe_text", {**_QWEN, **_ATTENTION_ONLY}),
     "deepseek-v2": Family("deepseek_v2", {**_DEEPSEEK, "topk_method": "group_limited_greedy"}),
@@ -97,22 +69,14 @@ FAMILIES = {
     "deepseek-v4-hash": Family("deepseek_v4", _V4, layer=0),
     "gpt-oss": _like_mixtral("gpt_oss"),
     "llama4": _like_mixtral(
-        "llama4_text",
-        "feed_forward",
-        num_experts_per_tok=1,
-        interleave_moe_layer_step=2,
-        intermediate_size_mlp=32,
+        "llama4_text", "feed_forward", num_experts_per_tok=1, interleave_moe_layer_step=2, intermediate_size_mlp=32
     ),
     "granite": _like_mixtral("granitemoe", "block_sparse_moe"),
     "granite-shared": _like_mixtral("granitemoeshared", "block_sparse_moe", shared_intermediate_size=288),
     "minimax-m2": _like_mixtral("minimax_m2"),
     "nemotron-h": Family(
         "nemotron_h",
-        {
-            **_GROUPED,
-            "layers_block_type": ["mlp", "moe"],
-            "moe_shared_expert_intermediate_size": 224,
-        },
+        {**_GROUPED, "layers_block_type": ["mlp", "moe"], "moe_shared_expert_intermediate_size": 224},
         "mixer",
     ),
 }
@@ -131,10 +95,7 @@ def new_folder():
 
 def write(tensors, config):
     folder = new_folder()
-    save_file(
-        {name: tensor.contiguous().clone() for name, tensor in tensors.items()},
-        folder / "model.safetensors",
-    )
+    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
@@ -203,21 +164,8 @@ class Checkpoint:
         x, ids = self.inputs()
         source, target = (new_folder() / name for name in ("x.safetensors", "y.safetensors"))
         save_file({"hidden_states": x, **ids}, source)
-        options = {
-            "--layer": self.family.layer,
-            "--input": source,
-            "--output": target,
-            "--device": device,
-        }
-        subprocess.run(
-            [
-                command,
-                "run",
-                self.folder,
-                *(f"{key}={value}" for key, value in options.items()),
-            ],
-            check=True,
-        )
+        options = {"--layer": self.family.layer, "--input": source, "--output": target, "--device": device}
+        subprocess.run([command, "run", self.folder, *(f"{key}={value}" for key, value in options.items())], check=True)
         assert self.worst_row_error(load_file(target)["hidden_states"]) <= ERROR_LIMITS[math]
 
 
@@ -271,12 +219,7 @@ def saved(name, dtype=torch.bfloat16, *, hidden=HIDDEN, width=WIDTH, hub_names=T
         _randomize(model.model.layers[family.layer], hidden)
     folder = new_folder()
     model.save_pretrained(folder, save_original_format=hub_names)
-    return Checkpoint(
-        folder,
-        family,
-        model.float().eval(),
-        torch.bfloat16 if dtype == torch.float32 else dtype,
-    )
+    return Checkpoint(folder, family, model.float().eval(), torch.bfloat16 if dtype == torch.float32 else dtype)
 
 
 ROUTED = r"\.experts\.\d+\.\w+\.weight$"
@@ -288,10 +231,7 @@ def reencoded(checkpoint, encode, **config):
     stored, plain = {}, {}
     for name, tensor in checkpoint.tensors().items():
         in_layer = f"layers.{checkpoint.family.layer}." in name
-        parts, plain[name] = (in_layer and encode(name, tensor)) or (
-            {name: tensor},
-            tensor,
-        )
+        parts, plain[name] = (in_layer and encode(name, tensor)) or ({name: tensor}, tensor)
         stored.update(parts)
     model = _reference(write(plain, checkpoint.config()))
     return replace(checkpoint, folder=write(stored, {**checkpoint.config(), **config}), model=model)

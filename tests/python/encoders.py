@@ -11,11 +11,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
 E4M3 = torch.float8_e4m3fn
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-FP8_BLOCK = {
-    "quant_method": "fp8",
-    "activation_scheme": "dynamic",
-    "weight_block_size": [128, 128],
-}
+FP8_BLOCK = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
 def dequantized_by_transformers(codes, scale):
@@ -44,11 +40,7 @@ def fp8_tensor(weight):
     scale = weight.abs().max() / 448
     codes = (weight / scale).to(E4M3)
     values = dequantized_by_transformers(codes, scale)
-    return {
-        "weight": codes,
-        "weight_scale": scale,
-        "input_scale": input_scale(),
-    }, values
+    return {"weight": codes, "weight_scale": scale, "input_scale": input_scale()}, values
 
 
 def fp8_channel(weight):
@@ -94,11 +86,7 @@ def nvfp4(weight, group=16, largest=2688):
     global_scale = weight.abs().max() / largest
     scale = (_group_maxima(weight, group) / 6 / global_scale).to(E4M3)
     codes, values = _e2m1(weight, _spread(scale, group, weight) * global_scale)
-    return {
-        "weight": codes,
-        "weight_scale": scale,
-        "weight_scale_2": global_scale,
-    }, values
+    return {"weight": codes, "weight_scale": scale, "weight_scale_2": global_scale}, values
 
 
 def _int4(weight, group, symmetric, scale_dtype):

@@ -31,18 +31,12 @@ def test_the_auto_round_package_reads_our_gptq_and_awq_tensors_as_we_wrote_them(
 def by_compressed_tensors(preset):
     compressors = pytest.importorskip("compressed_tensors.compressors")
     from compressed_tensors.compressors.format import infer_module_format
-    from compressed_tensors.quantization import (
-        QuantizationConfig,
-        preset_name_to_scheme,
-    )
+    from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     scheme = preset_name_to_scheme(preset, ["Linear"])
     format = "pack-quantized" if preset.startswith("W4") else infer_module_format(torch.nn.Linear, scheme).value
-    compressor, arguments = (
-        compressors.BaseCompressor.get_value_from_registry(format),
-        scheme.weights,
-    )
+    compressor, arguments = (compressors.BaseCompressor.get_value_from_registry(format), scheme.weights)
 
     def encode(weight):
         rows, columns = weight.shape
@@ -58,10 +52,7 @@ def by_compressed_tensors(preset):
         state |= {} if arguments.symmetric else {"weight_zero_point": zero}
         parts = compressor.compress(state, scheme)
         values = compressor.decompress(parts, scheme)["weight"]
-        extra = {
-            "FP8": {"input_scale": input_scale()[None]},
-            "NVFP4": {"input_global_scale": 6 / input_scale()[None]},
-        }
+        extra = {"FP8": {"input_scale": input_scale()[None]}, "NVFP4": {"input_global_scale": 6 / input_scale()[None]}}
         return parts | extra.get(preset, {}), values
 
     settings = QuantizationConfig(config_groups={"group_0": scheme}, format=format).model_dump(mode="json")
@@ -106,14 +97,8 @@ def by_modelopt(algorithm):
     def int4(weight):
         scale = weight.unflatten(1, (-1, 128)).abs().amax(-1) / 7
         spread = scale.repeat_interleave(128, 1)
-        parts = {
-            "weight": pack_int4_in_uint8(weight, scale, 128),
-            "weight_scale": scale,
-        }
-        extra = {
-            "weight_scale_2": weight.abs().max() / 448,
-            "pre_quant_scale": torch.ones(weight.shape[1]),
-        }
+        parts = {"weight": pack_int4_in_uint8(weight, scale, 128), "weight_scale": scale}
+        extra = {"weight_scale_2": weight.abs().max() / 448, "pre_quant_scale": torch.ones(weight.shape[1])}
         return parts | extra, (weight / spread).round() * spread
 
     encoder = {

@@ -22,11 +22,7 @@ def fused_fp8_block(weight):
 
 @functools.cache
 def in_fp8(name):
-    encoders = {
-        ROUTED_AND_SHARED: fp8_block,
-        r"input_linear": fused_fp8_block,
-        r"output_linear": fp8_block,
-    }
+    encoders = {ROUTED_AND_SHARED: fp8_block, r"input_linear": fused_fp8_block, r"output_linear": fp8_block}
     return reencoded(saved(name), each_matrix(encoders), quantization_config=FP8_BLOCK)
 
 
@@ -66,17 +62,10 @@ def test_stacked_fp8_blocks(device):
     def encode(name, tensor):
         if re.search(r"experts\.(gate_up|down)_proj$", name):
             parts, values = fp8_block(tensor.float())
-            return {
-                name: parts["weight"],
-                f"{name}_scale_inv": parts["weight_scale_inv"],
-            }, values
+            return {name: parts["weight"], f"{name}_scale_inv": parts["weight_scale_inv"]}, values
         return None
 
-    checkpoint = reencoded(
-        saved("qwen3.5", width=128, hub_names=False),
-        encode,
-        quantization_config=FP8_BLOCK,
-    )
+    checkpoint = reencoded(saved("qwen3.5", width=128, hub_names=False), encode, quantization_config=FP8_BLOCK)
     block = checkpoint.assert_load_matches(device, "fp8_block", "fp8")
     assert block.shared.spec.format == "bf16"
 
@@ -97,10 +86,7 @@ def test_kimi_k2_within_a_multimodal_config(device):
     checkpoint = saved("deepseek-v3")
     tensors = {f"language_model.{name}": tensor for name, tensor in checkpoint.tensors().items()}
     tensors["vision_tower.encoder.layers.1.mlp.gate.weight"] = torch.zeros(3, 3)
-    config = {
-        "model_type": "kimi_k25",
-        "text_config": {**checkpoint.config(), "model_type": "kimi_k2"},
-    }
+    config = {"model_type": "kimi_k25", "text_config": {**checkpoint.config(), "model_type": "kimi_k2"}}
     checkpoint.rewritten(tensors, config).assert_load_matches(device, "bf16", "bf16")
 
 

@@ -8,15 +8,7 @@ from functools import partial
 import encoders
 import pytest
 import torch
-from checkpoints import (
-    EXPERTS,
-    ROUTED,
-    ROUTED_AND_SHARED,
-    each_matrix,
-    quantized,
-    reencoded,
-    saved,
-)
+from checkpoints import EXPERTS, ROUTED, ROUTED_AND_SHARED, each_matrix, quantized, reencoded, saved
 from encoders import FP8_BLOCK, input_scale, with_parts
 from layers import ERROR_LIMITS
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -27,24 +19,11 @@ def modelopt(algorithm, **settings):
 
 
 def gptq(group, **settings):
-    return {
-        "quant_method": "gptq",
-        "bits": 4,
-        "group_size": group,
-        "sym": False,
-        "desc_act": False,
-        **settings,
-    }
+    return {"quant_method": "gptq", "bits": 4, "group_size": group, "sym": False, "desc_act": False, **settings}
 
 
 STATIC_FP8 = {"quant_method": "fp8", "activation_scheme": "static"}
-AWQ = {
-    "quant_method": "awq",
-    "bits": 4,
-    "group_size": 32,
-    "zero_point": True,
-    "version": "GEMM",
-}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "GEMM"}
 NVFP4_FOR_FP8 = with_parts(partial(encoders.nvfp4, group=32, largest=448), input_scale=input_scale())
 
 # The encoder, the quantization_config, and the format and math that must come of them.
@@ -58,45 +37,15 @@ CASES = {
     ),
     "fp8 channel": (encoders.fp8_channel, modelopt("FP8_PER_CHANNEL_PER_TOKEN"), "fp8_channel", "fp8"),
     "mxfp8": (encoders.mxfp8, {"quant_method": "mxfp8", "weight_block_size": [1, 32]}, "mxfp8", "bf16"),
-    "nvfp4 w4a4": (
-        with_parts(encoders.nvfp4, input_scale=input_scale() / 6),
-        modelopt("NVFP4"),
-        "nvfp4",
-        "bf16",
-    ),
+    "nvfp4 w4a4": (with_parts(encoders.nvfp4, input_scale=input_scale() / 6), modelopt("NVFP4"), "nvfp4", "bf16"),
     "nvfp4 w4a16": (encoders.nvfp4, modelopt("W4A16_NVFP4"), "nvfp4", "bf16"),
-    "nvfp4 w4a8": (
-        NVFP4_FOR_FP8,
-        modelopt("W4A8_NVFP4_FP8", group_size=32),
-        "nvfp4",
-        "fp8",
-    ),
-    "mxfp4 w4a8": (
-        with_parts(encoders.mxfp4, input_scale=input_scale()),
-        modelopt("W4A8_MXFP4_FP8"),
-        "mxfp4",
-        "fp8",
-    ),
+    "nvfp4 w4a8": (NVFP4_FOR_FP8, modelopt("W4A8_NVFP4_FP8", group_size=32), "nvfp4", "fp8"),
+    "mxfp4 w4a8": (with_parts(encoders.mxfp4, input_scale=input_scale()), modelopt("W4A8_MXFP4_FP8"), "mxfp4", "fp8"),
     "gptq": (partial(encoders.gptq, group=32), gptq(32), "int4", "bf16"),
-    "gptq partial groups": (
-        partial(encoders.gptq, group=128),
-        gptq(128),
-        "int4",
-        "bf16",
-    ),
+    "gptq partial groups": (partial(encoders.gptq, group=128), gptq(128), "int4", "bf16"),
     "gptq whole rows": (partial(encoders.gptq, group=4096), gptq(-1), "int4", "bf16"),
-    "gptq symmetric": (
-        partial(encoders.gptq, group=64, symmetric=True),
-        gptq(64, sym=True),
-        "int4",
-        "bf16",
-    ),
-    "gptq v2": (
-        partial(encoders.gptq, group=32, version=2),
-        gptq(32, checkpoint_format="gptq_v2"),
-        "int4",
-        "bf16",
-    ),
+    "gptq symmetric": (partial(encoders.gptq, group=64, symmetric=True), gptq(64, sym=True), "int4", "bf16"),
+    "gptq v2": (partial(encoders.gptq, group=32, version=2), gptq(32, checkpoint_format="gptq_v2"), "int4", "bf16"),
     "awq": (partial(encoders.awq, group=32), AWQ, "int4", "bf16"),
     "w4afp8": (encoders.w4afp8, {"quant_method": "w4afp8"}, "int4", "fp8"),
 }
@@ -121,13 +70,7 @@ def test_a_quantised_shared_expert(name, device):
 
 
 @pytest.mark.parametrize(
-    ("name", "math"),
-    [
-        ("nvfp4 w4a8", "bf16"),
-        ("mxfp4 w4a8", "bf16"),
-        ("w4afp8", "bf16"),
-        ("gptq symmetric", "fp8"),
-    ],
+    ("name", "math"), [("nvfp4 w4a8", "bf16"), ("mxfp4 w4a8", "bf16"), ("w4afp8", "bf16"), ("gptq symmetric", "fp8")]
 )
 def test_the_caller_may_choose_the_math(name, math, device):
     case(name).assert_load_matches(device, CASES[name][2], math, math=math)
@@ -140,14 +83,8 @@ def test_w4afp8_as_published(device):
     numbered = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
     renamed = partial(re.sub, r"\w+_proj(?=\.input_scale)", lambda found: numbered[found[0]])
     checkpoint = checkpoint.rewritten({renamed(name): tensor for name, tensor in checkpoint.tensors().items()})
-    layers = {
-        "model.layers.1.self_attn.q_a_proj": "FP8_BLOCK_SCALES",
-        "model.layers.1.mlp.experts": "W4A8_AWQ",
-    }
-    mixed = {
-        "quant_algo": "MIXED_PRECISION",
-        "quantized_layers": {key: {"quant_algo": layers[key]} for key in layers},
-    }
+    layers = {"model.layers.1.self_attn.q_a_proj": "FP8_BLOCK_SCALES", "model.layers.1.mlp.experts": "W4A8_AWQ"}
+    mixed = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {key: {"quant_algo": layers[key]} for key in layers}}
     (checkpoint.folder / "hf_quant_config.json").write_text(json.dumps({"quantization": mixed}))
     block = checkpoint.assert_load_matches(device, "int4", "fp8")
     assert block.experts.spec.static_scales
@@ -181,11 +118,7 @@ def test_gpt_oss_in_mxfp4(hidden, device):
         values = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).cpu()
         return {f"{name}_blocks": blocks, f"{name}_scales": scales}, values
 
-    checkpoint = reencoded(
-        saved("gpt-oss", hidden=hidden),
-        encode,
-        quantization_config={"quant_method": "mxfp4"},
-    )
+    checkpoint = reencoded(saved("gpt-oss", hidden=hidden), encode, quantization_config={"quant_method": "mxfp4"})
     checkpoint.assert_load_matches(device, "mxfp4", "bf16")
     checkpoint.assert_load_matches(device, "mxfp4", "fp8", math="fp8")
 
