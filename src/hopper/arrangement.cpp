@@ -11,10 +11,10 @@ using codec::kAtomBytes;
 using codec::kPanelRows;
 
 constexpr int kSwizzleBytes = 1024;
-constexpr int kTileColumns = 2 * kPanelRows;
-constexpr int kRunColumns = 512;  // whole combine items in either geometry
 constexpr std::size_t kScratchGoal = std::size_t{500} << 20;
-constexpr int kBytesInFlight = 72 << 10;
+constexpr int kNarrowBytesInFlight = 72 << 10;
+/// With more, marking Y costs what polling it saves.
+constexpr int kMaxPolledPairs = 128;
 constexpr int kCombineTaskBytes = 256 << 10;
 
 int operand_bytes(const SlotLayout& layout) { return layout.is_fp8() ? 1 : 2; }
@@ -41,7 +41,7 @@ std::size_t h_channels(const SlotLayout& layout) {
 /// Gathering costs the main loop about a tenth, each time a row is read. Copying it once is cheaper for wide experts
 /// that have enough tokens to keep the tensor cores busy.
 bool gains_from_permuting(const SlotLayout& layout, int pairs, int experts) {
-  return layout.gemms[kFirstGemm].panels >= 32 && pairs >= 64 * experts;
+  return layout.gemms[kFirstGemm].panels >= 32 && pairs >= 256 * experts;
 }
 
 struct ScratchNeeds {
@@ -80,16 +80,13 @@ int y_column_budget(const SlotLayout& layout, const CallShape& shape, std::size_
   const std::size_t columns = std::size_t{kPanelRows} * layout.gemms[kSecondGemm].panels;
   const std::size_t within_goal =
       (kScratchGoal - std::min(kScratchGoal, fixed_bytes)) / (2 * std::size_t{1} * max_rows(shape));
-  const std::size_t least = 2 * round_up<std::size_t>(ceil_div<std::size_t>(columns, kMaxSlabs), kTileColumns);
+  const std::size_t least = 2 * round_up<std::size_t>(ceil_div<std::size_t>(columns, kMaxSlabs), kRunColumns);
   return static_cast<int>(std::min(columns, std::max({within_goal, 2 * h_channels(layout), least})));
 }
 
 int slab_columns(int columns, int budget, int wanted_slabs) {
   const int wanted = round_up(ceil_div(columns, wanted_slabs), kRunColumns);
-  if (budget >= columns) return std::min(wanted, round_up(columns, kTileColumns));
-  const int widest = budget / 2 / kTileColumns * kTileColumns;
-  const int whole_runs = widest / kRunColumns * kRunColumns;
-  return std::min(wanted, whole_runs * kMaxSlabs >= columns ? whole_runs : widest);
+  return budget >= columns ? wanted : std::min(wanted, budget / 2 / kRunColumns * kRunColumns);
 }
 
 int span_of(const SlotLayout& layout, Gemm gemm, const Schedule& schedule, int row_tiles) {
@@ -99,7 +96,7 @@ int span_of(const SlotLayout& layout, Gemm gemm, const Schedule& schedule, int r
   return ceil_div(row_tiles, ceil_div(row_tiles, wanted));
 }
 
-TaskList task_list(const SlotLayout& layout, const CallShape& shape, const Schedule& schedule, int slab, int blocks) {
+TaskList task_list(const SlotLayout& layout, const CallShape& shape, const Schedule& schedule, int slab, int teams) {
   const Geometry geometry = geometry_of(layout, schedule);
   TaskList tasks{};
   tasks.first_row_tiles = ceil_div(layout.gemms[kFirstGemm].panels, geometry.consumers);
@@ -109,12 +106,13 @@ TaskList task_list(const SlotLayout& layout, const CallShape& shape, const Sched
   tasks.second_span = span_of(layout, kSecondGemm, schedule, tasks.slab_row_tiles);
   tasks.slabs = ceil_div(tasks.second_row_tiles, tasks.slab_row_tiles);
   tasks.slab_columns = tasks.slab_row_tiles * schedule.tile_rows;
-  tasks.slab_runs = Divisor::of(ceil_div(tasks.slab_columns, geometry.combine_columns()));
+  tasks.slab_runs = Divisor::of(ceil_div(tasks.slab_columns, kRunColumns));
   tasks.combine_items = shape.unreduced ? 0 : shape.tokens * tasks.slab_runs.value;
-  const int item_bytes = 2 * geometry.combine_columns() * (shape.choices + 1);
-  const int items = std::min(ceil_div(tasks.combine_items, blocks), kCombineTaskBytes / item_bytes);
-  tasks.combine_span = round_up(std::max(items, 1), geometry.consumer_warps());
-  tasks.combine_lag = 2 * blocks;
+  const int team = geometry.team_for(schedule.tile_width);
+  const int item_bytes = 2 * kRunColumns * (shape.choices + 1);
+  const int items = std::min(ceil_div(tasks.combine_items, teams), team * kCombineTaskBytes / item_bytes);
+  tasks.combine_span = round_up(std::max(items, 1), team * geometry.consumer_warps() * geometry.consumers);
+  tasks.combine_lag = 2 * teams;
   tasks.complete();
   return tasks;
 }
@@ -129,19 +127,19 @@ SharedLayout shared_layout(const SlotLayout& layout, const Schedule& schedule, i
   const Geometry geometry = geometry_of(layout, schedule);
   SharedLayout shared{};
   shared.bytes = (kSharedBytes + kSharedReservedBytes) / schedule.blocks_per_sm - kSharedReservedBytes;
-  shared.atom_bytes = schedule.tile_width * kAtomBytes;
+  const int width = schedule.tile_width / geometry.team_for(schedule.tile_width);
+  shared.atom_bytes = width * kAtomBytes;
   shared.stage_tokens = round_up(geometry.consumers * geometry.stage_blocks * layout.block_bytes, kSwizzleBytes);
-  shared.stage_bytes =
-      shared.stage_tokens + schedule.tile_width * geometry.stage_blocks * layout.depth * operand_bytes(layout);
+  shared.stage_bytes = shared.stage_tokens + width * geometry.stage_blocks * layout.depth * operand_bytes(layout);
 
-  const int scale_bytes = layout.is_fp8() ? 4 * geometry.stage_blocks * schedule.tile_width : 0;
+  const int scale_bytes = layout.is_fp8() ? 4 * geometry.stage_blocks * width : 0;
   const int staging_bytes = layout.is_fp8() && geometry.is_wide() ? 2 * shared.atom_bytes : 0;
   const int table_bytes = layout.lookup ? 256 * 8 : 0;
   const int tile_bytes = local_tiles * static_cast<int>(sizeof(Tile));
   const int fixed = kControlBytes + staging_bytes + table_bytes + tile_bytes + 12 * local_pairs;
   shared.stages = std::min(kMaxStages, (shared.bytes - fixed) / (shared.stage_bytes + scale_bytes));
-  shared.stages_in_flight =
-      std::min(shared.stages, std::max(2, kBytesInFlight / schedule.blocks_per_sm / shared.stage_tokens));
+  const int bytes_in_flight = geometry.is_wide() ? shared.bytes : kNarrowBytesInFlight / schedule.blocks_per_sm;
+  shared.stages_in_flight = std::min(shared.stages, std::max(2, bytes_in_flight / shared.stage_tokens));
   shared.staging = kControlBytes + shared.stages * shared.stage_bytes;
   shared.token_scales = shared.staging + staging_bytes;
   shared.table = shared.token_scales + shared.stages * scale_bytes;
@@ -156,8 +154,9 @@ Arrangement arrange(const ExpertsSpec& spec, const SlotLayout& layout, const Cal
   Arrangement result{};
   result.geometry = geometry_of(layout, schedule);
   const bool wide = result.geometry.is_wide();
-  result.cut = {schedule.tile_width, result.geometry.width_step};
-  result.blocks = sm_count * schedule.blocks_per_sm;
+  result.team = result.geometry.team_for(schedule.tile_width);
+  result.cut = {schedule.tile_width, result.team * result.geometry.width_step};
+  result.blocks = round_up(sm_count * schedule.blocks_per_sm, result.team);
   result.local_sort = !wide && shape.pairs() <= kMaxLocalPairs;
   result.max_tiles = max_tiles(shape, schedule.tile_width);
   result.max_rows = max_rows(shape);
@@ -172,12 +171,13 @@ Arrangement arrange(const ExpertsSpec& spec, const SlotLayout& layout, const Cal
   result.scratch = fixed_scratch(layout, needs);
 
   const int columns = round_up(spec.hidden, kPanelRows);
-  const int slab = shape.unreduced
-                       ? slab_columns(columns, columns, 1)
-                       : slab_columns(columns, y_column_budget(layout, shape, result.scratch.y), schedule.slabs);
-  result.y_columns = shape.unreduced ? 0 : std::min(columns, 2 * slab);
+  const int budget = shape.unreduced ? columns : y_column_budget(layout, shape, result.scratch.y);
+  const int slab = slab_columns(columns, budget, shape.unreduced ? 1 : schedule.slabs);
+  result.tasks = task_list(layout, shape, schedule, slab, result.blocks / result.team);
+  result.tasks.kept_slabs = Divisor::of(budget >= columns ? result.tasks.slabs : budget / slab);
+  result.polled = result.local_sort && !shape.unreduced && result.tasks.slabs == 1 && shape.pairs() <= kMaxPolledPairs;
+  result.y_columns = shape.unreduced ? 0 : std::min(columns, result.tasks.kept_slabs.value * slab);
   result.scratch.bytes = result.scratch.y + 2 * static_cast<std::size_t>(result.max_rows) * result.y_columns;
-  result.tasks = task_list(layout, shape, schedule, slab, result.blocks);
   return result;
 }
 

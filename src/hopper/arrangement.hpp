@@ -67,13 +67,15 @@ struct Arrangement {
   SharedLayout shared;
   ScratchLayout scratch;
   int blocks;
+  int team;
   bool local_sort;
+  bool polled;  ///< see Sum
   bool staged;
   bool permuted;  ///< staged with a row for each pair, not each token
   int max_tiles;
   int max_rows;
   int x_row_bytes;  ///< when staged
-  int y_columns;    ///< of the two slabs that are kept at a time
+  int y_columns;    ///< of the slabs that are kept at a time
 };
 
 Geometry geometry_of(const SlotLayout& layout, const Schedule& schedule);

@@ -5,6 +5,7 @@
 
 #include "hopper/parameters.cuh"
 #include "hopper/ptx/barrier.cuh"
+#include "hopper/ptx/cluster.cuh"
 
 /// What the warps of one thread block share, and the barriers through which they hand work to each other.
 namespace moesaic::hopper {
@@ -15,6 +16,7 @@ struct Config {
   static constexpr Geometry kGeometry = Geometry::of(kIsWide, Codec::kOperand, Codec::kInRegisters, Codec::kDepth);
   static constexpr bool kWide = kIsWide;
   static constexpr bool kTransposed = kGeometry.transposed;
+  static constexpr bool kByWarp = kGeometry.by_warp;
   static constexpr bool kFp8 = Codec::kOperand == DType::e4m3;
   static constexpr int kConsumers = kGeometry.consumers;
   static constexpr int kConsumerWarps = kGeometry.consumer_warps();
@@ -24,6 +26,16 @@ struct Config {
   static constexpr int kMaxWidth = kGeometry.max_width;
   static constexpr int kBlockAtoms = Codec::kDepth * (kFp8 ? 1 : 2) / codec::kAtomBytes;
 };
+
+template <class C>
+__device__ __forceinline__ bool is_paired(const Parameters& p) {
+  return C::kWide && p.team == 2;
+}
+
+template <class C>
+__device__ __forceinline__ bool polls_y(const Parameters& p) {
+  return !C::kWide && p.sum.polled;
+}
 
 struct Task {
   Tile tile;
@@ -52,14 +64,16 @@ struct Control {
   ptx::Barrier empty[kMaxStages];
   ptx::Barrier staging_full;
   ptx::Barrier staging_empty;
+  ptx::Barrier mailbox;  ///< in a pair's second block, a ticket has come; in its first, the last one was read
+  std::uint32_t ticket;
   int tile_count;
 
   template <class C>
-  __device__ void init(int lane) {
+  __device__ void init(int lane, int team) {
     if (lane < kMaxStages) {
       weights_landed[lane].init(1);
       tokens_landed[lane].init(32);
-      empty[lane].init(C::kConsumerWarps);
+      empty[lane].init(team * C::kConsumerWarps);
     }
     if (lane < kQueueDepth) {
       queue[lane].published.init(1);
@@ -70,6 +84,7 @@ struct Control {
     if (lane == 0) {
       staging_full.init(C::kConsumerWarps);
       staging_empty.init(1);
+      mailbox.init(1);
     }
   }
 };
@@ -145,7 +160,14 @@ struct RingCursor {
   }
 
   __device__ void wait_until_empty() const { control().empty[stage].wait(parity ^ 1); }
-  __device__ void release() const { control().empty[stage].arrive_as_warp(); }
+
+  /// Either block of a pair fills this stage in both, so both must hear that it is free.
+  template <class C>
+  __device__ void release(const Parameters& p) const {
+    if (!is_paired<C>(p)) return control().empty[stage].arrive_as_warp();
+    __syncwarp();
+    if (ptx::lane() < 2) ptx::arrive_in(ptx::lane(), control().empty[stage]);
+  }
 
   [[nodiscard]] __device__ std::byte* weights(const Parameters& p) const {
     return shared_at(kControlBytes + stage * p.shared.stage_bytes);
@@ -157,7 +179,8 @@ struct RingCursor {
 
   template <class C>
   [[nodiscard]] __device__ float* token_scales(const Parameters& p, int block) const {
-    return shared_at<float>(p.shared.token_scales) + (stage * C::kStageBlocks + block) * p.cut.width;
+    return shared_at<float>(p.shared.token_scales) +
+           (stage * C::kStageBlocks + block) * (p.shared.atom_bytes / codec::kAtomBytes);
   }
 };
 

@@ -1,83 +1,91 @@
 #pragma once
 
 #include "hopper/parameters.cuh"
+#include "hopper/ptx/copy.cuh"
 
 namespace moesaic::hopper {
 
-/// Columns [begin, end) of the output, which start at column `y_begin` of Y.
-struct Columns {
-  int begin;
-  int end;
-  int y_begin;
+/// Up to kRunColumns columns of one token's output, as one warp sees them.
+struct Run {
+  int token;
+  int column;
+  int y_column;
+  Target own;  ///< lane j has the target of choice j
 };
 
-/// One warp sums up to 256 · kPieces columns of one token, in FP32 and in the order of its choices. Lane j brings the
-/// target of choice j. All of a batch's rows are requested before the first is used.
-template <int kPieces, bool kFp16>
-__device__ __forceinline__ void sum_choices_as(const Sum& sum, int token, Target own, Columns columns) {
+/// What Y holds until it is written, where the sum polls it. Rounding never gives a NaN with its sign set.
+inline constexpr std::uint32_t kUnwritten = 0xFFFFFFFF;
+
+/// In any lane of the warp.
+template <int kChoices, int kRuns>
+__device__ __forceinline__ bool is_any_unwritten(const uint4 (&rows)[kChoices][kRuns]) {
+  std::uint32_t largest = 0;
+#pragma unroll
+  for (int i = 0; i < kChoices * kRuns; ++i) {
+    const uint4& bits = rows[i / kRuns][i % kRuns];
+    largest = __vimax3_u32(__vimax3_u32(largest, bits.x, bits.y), bits.z, bits.w);
+  }
+  return __any_sync(ptx::kWholeWarp, largest == kUnwritten);
+}
+
+/// Sums in FP32, in the order of the choices. All the rows of a batch are requested before the first is used.
+template <bool kMayPoll, int kRuns, bool kFp16>
+__device__ __forceinline__ void sum_runs_as(const Sum& sum, Run (&runs)[kRuns]) {
   constexpr int kBatch = 12;
   const int offset = 8 * ptx::lane();
-  const auto present = [&](int piece) { return columns.begin + offset + 256 * piece < columns.end; };
-  float totals[kPieces][8] = {};
-  const auto add = [&](int piece, uint4 bits, float gate) {
+  const auto stride = static_cast<std::uint32_t>(sum.y.stride);
+  float totals[kRuns][8] = {};
+  const auto add = [&](int run, uint4 bits, float gate) {
     float values[8];
     widen_piece(bits, kFp16, values);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) totals[piece][i] = fmaf(gate, values[i], totals[piece][i]);
+    for (int i = 0; i < 8; ++i) totals[run][i] = fmaf(gate, values[i], totals[run][i]);
   };
-  if (own.row < 0 || ptx::lane() >= sum.per_token) own = {-1, 0.0F};
+#pragma unroll
+  for (Run& run : runs) {
+    if (run.own.row < 0 || ptx::lane() >= sum.per_token || run.column >= sum.hidden) run.own = {-1, 0.0F};
+  }
 
-  const std::byte* y = sum.y.data + 2 * (columns.y_begin + offset);
-  const auto stride = static_cast<std::uint32_t>(sum.y.stride);
 #pragma unroll 1
   for (int first = 0; first < sum.per_token; first += kBatch) {
-    uint4 rows[kBatch][kPieces] = {};
-    float gates[kBatch];
+    uint4 rows[kBatch][kRuns] = {};
+    do {
 #pragma unroll
-    for (int j = 0; j < kBatch; ++j) {
-      const int row = __shfl_sync(ptx::kWholeWarp, own.row, first + j);
-      gates[j] = __shfl_sync(ptx::kWholeWarp, own.gate, first + j);
-      const auto* source = reinterpret_cast<const uint4*>(y + std::uint64_t{stride} * static_cast<std::uint32_t>(row));
-#pragma unroll
-      for (int piece = 0; piece < kPieces; ++piece) {
-        if (row >= 0 && first + j < 32 && present(piece)) rows[j][piece] = __ldcg(source + 32 * piece);
+      for (int i = 0; i < kBatch * kRuns; ++i) {
+        const int choice = first + i / kRuns;
+        const Run& run = runs[i % kRuns];
+        const int row = __shfl_sync(ptx::kWholeWarp, run.own.row, choice);
+        const std::byte* source =
+            sum.y.data + 2 * (run.y_column + offset) + std::uint64_t{stride} * static_cast<std::uint32_t>(row);
+        if (row >= 0 && choice < 32 && run.column + offset < sum.hidden)
+          rows[i / kRuns][i % kRuns] = ptx::load_relaxed(source);
       }
-    }
+    } while (kMayPoll && sum.polled && is_any_unwritten(rows));
 #pragma unroll
-    for (int j = 0; j < kBatch; ++j) {
-      if (j % 2 == 0 && first + j >= sum.per_token) break;
-#pragma unroll
-      for (int piece = 0; piece < kPieces; ++piece) add(piece, rows[j][piece], gates[j]);
+    for (int i = 0; i < kBatch * kRuns; ++i) {
+      const int choice = first + i / kRuns;
+      if (i % (2 * kRuns) == 0 && choice >= sum.per_token) break;
+      add(i % kRuns, rows[i / kRuns][i % kRuns], __shfl_sync(ptx::kWholeWarp, runs[i % kRuns].own.gate, choice));
     }
   }
 #pragma unroll
-  for (int piece = 0; piece < kPieces; ++piece) {
-    if (!present(piece)) continue;
-    const int byte = 2 * (columns.begin + offset + 256 * piece);
-    if (sum.addend.data != nullptr) add(piece, *reinterpret_cast<const uint4*>(sum.addend.row(token) + byte), 1.0F);
-    *reinterpret_cast<uint4*>(sum.out.row(token) + byte) = round_piece(totals[piece], kFp16);
+  for (int i = 0; i < kRuns; ++i) {
+    const int column = runs[i].column + offset;
+    if (column >= sum.hidden) continue;
+    if (sum.addend.data != nullptr)
+      add(i, *reinterpret_cast<const uint4*>(sum.addend.row(runs[i].token) + 2 * column), 1.0F);
+    __stcs(reinterpret_cast<uint4*>(sum.out.row(runs[i].token) + 2 * column), round_piece(totals[i], kFp16));
   }
 }
 
-template <int kPieces>
-__device__ __forceinline__ void sum_choices(const Sum& sum, int token, Target own, Columns columns) {
+/// Afterwards, only lanes that had a row to add have one in `own`.
+template <bool kMayPoll = false, int kRuns>
+__device__ __forceinline__ void sum_runs(const Sum& sum, Run (&runs)[kRuns]) {
   if (sum.fp16) {
-    sum_choices_as<kPieces, true>(sum, token, own, columns);
+    sum_runs_as<kMayPoll, kRuns, true>(sum, runs);
   } else {
-    sum_choices_as<kPieces, false>(sum, token, own, columns);
+    sum_runs_as<kMayPoll, kRuns, false>(sum, runs);
   }
 }
-
-/// A combine task's item: one token's run of columns in a slab.
-struct Item {
-  int token;
-  Columns columns;
-
-  __device__ Item(const Parameters& p, int slab, int index, int run_columns) : token(index / p.tasks.slab_runs) {
-    const int column = (index - token * p.tasks.slab_runs.value) * run_columns;
-    const int width = p.tasks.slab_columns;
-    columns = {slab * width + column, min((slab + 1) * width, p.sum.hidden), slab % 2 * width + column};
-  }
-};
 
 }  // namespace moesaic::hopper

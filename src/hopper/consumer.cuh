@@ -3,6 +3,7 @@
 #include "hopper/combine.cuh"
 #include "hopper/epilogue.cuh"
 #include "hopper/multiply.cuh"
+#include "hopper/ptx/copy.cuh"
 
 /// Consumer warpgroups do the arithmetic of every task.
 namespace moesaic::hopper {
@@ -31,7 +32,7 @@ class Consumer {
 
   __device__ __forceinline__ void gemm(const Task& task, int row_tile) {
     const int panel = row_tile * C::kConsumers + index();
-    const bool present = !C::kWide || panel < p_.layout.gemms[task.gemm()].panels;
+    const bool present = !C::kWide || (panel < p_.layout.gemms[task.gemm()].panels && task.tile.rows > 0);
     const Epilogue<C> epilogue(p_, task, panel);
     Accumulators<C> totals = {};
     if (present) {
@@ -63,24 +64,52 @@ class Consumer {
   __device__ void skip_stages(int blocks) {
     for (; blocks > 0; blocks -= C::kStageBlocks, ring_.advance(p_)) {
       ring_.wait_until_full();
-      ring_.release();
+      ring_.release<C>(p_);
     }
   }
 
-  /// Each warp fetches its next item's targets while it sums the present one.
+  /// An item past the task's end is a run past the row's.
+  [[nodiscard]] __device__ Run run_of(const TaskRange& range, int item) const {
+    const int token = min(item, range.end - 1) / p_.tasks.slab_runs;
+    const int column = (item - token * p_.tasks.slab_runs.value) * kRunColumns;
+    return {token, item < range.end ? range.slab * p_.tasks.slab_columns + column : p_.sum.hidden,
+            p_.tasks.y_column(range.slab) + column,
+            plan_of<C>(p_).targets[token * p_.sum.per_token + min(ptx::lane(), p_.sum.per_token - 1)]};
+  }
+
+  /// Each warp fetches its next targets while it sums the present ones.
   __device__ __forceinline__ void combine(const TaskRange& range) const {
-    constexpr int kColumns = C::kGeometry.combine_columns();
-    const Target* targets = plan_of<C>(p_).targets + min(ptx::lane(), p_.sum.per_token - 1);
-    const auto fetch = [&](int index) {
-      return targets[min(index, range.end - 1) / p_.tasks.slab_runs * p_.sum.per_token];
-    };
-    Target next = fetch(range.begin + warp_);
+    constexpr int kRuns = C::kConsumers;
+    if (range.begin == range.end) return;
+    Run next[kRuns];
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) next[i] = run_of(range, range.begin + kRuns * warp_ + i);
 #pragma unroll 1
-    for (int index = range.begin + warp_; index < range.end; index += C::kConsumerWarps) {
-      const Target target{next.row, p_.sum.unit_gates ? 1.0F : next.gate};
-      next = fetch(index + C::kConsumerWarps);
-      const Item item(p_, range.slab, index, kColumns);
-      sum_choices<kColumns / 256>(p_.sum, item.token, target, item.columns);
+    for (int item = range.begin + kRuns * warp_; item < range.end;) {
+      item += kRuns * C::kConsumerWarps;
+      Run runs[kRuns];
+#pragma unroll
+      for (int i = 0; i < kRuns; ++i) {
+        runs[i] = next[i];
+        if (p_.sum.unit_gates) runs[i].own.gate = 1.0F;
+        if (item < range.end) next[i] = run_of(range, item + i);
+      }
+      sum_runs<!C::kWide>(p_.sum, runs);
+      if constexpr (C::kWide) discard(runs);
+    }
+  }
+
+  /// Y is dead once summed, so what L2 still holds of it need never reach memory.
+  template <int kRuns>
+  __device__ __forceinline__ void discard(const Run (&runs)[kRuns]) const {
+    constexpr int kLineColumns = 64;
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kRuns * kRunColumns; i += kLineColumns) {
+      const Run& run = runs[i / kRunColumns];
+      if (run.own.row >= 0 && run.column + i % kRunColumns < p_.sum.hidden) {
+        ptx::discard_line(p_.sum.y.row(run.own.row) + 2 * (run.y_column + i % kRunColumns));
+      }
     }
   }
 

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include "hopper/ptx/copy.cuh"
 #include "hopper/thread_part.cuh"
 
 /// From a warpgroup's accumulators to h or Y: scales, bias, activation and rounding, all in registers.
@@ -26,7 +27,7 @@ class Epilogue {
     scale_and_bias(totals, kDown, kDown);
     const int channel = panel_ * codec::kPanelRows + 4 * Part::first_quad();
     std::byte* target = p_.sum.y.row(task_.tile.first_row + first_token()) +
-                        2 * (channel - (task_.range.slab & ~1) * p_.tasks.slab_columns);
+                        2 * (channel - task_.range.slab * p_.tasks.slab_columns + p_.tasks.y_column(task_.range.slab));
     if (p_.sum.fp16) {
       store_rows<true>(totals, target, p_.sum.hidden - channel);
     } else {
@@ -175,8 +176,12 @@ class Epilogue {
                    round_pair(Part::value(totals, quad, 2), Part::value(totals, quad, 3), kFp16)};
     };
     const auto store = [&]<class Bits>(Quad quad, Bits bits) {
-      if (quad.token < tokens && (quad.quad == 0 || 4 * quad.quad < channels)) {
-        *reinterpret_cast<Bits*>(target + std::uint64_t{stride} * quad.token + 8 * quad.quad) = bits;
+      if (quad.token >= tokens || (quad.quad != 0 && 4 * quad.quad >= channels)) return;
+      std::byte* place = target + std::uint64_t{stride} * quad.token + 8 * quad.quad;
+      if constexpr (C::kWide) {
+        *reinterpret_cast<Bits*>(place) = bits;
+      } else {
+        ptx::store_relaxed(place, bits);  // the sum may be polling it
       }
     };
     Part::for_each_two(task_.tile.rows, [&](Quad even, Quad odd) {

@@ -14,7 +14,6 @@ namespace moesaic::hopper {
 namespace {
 
 constexpr int kFinalizeWarps = 8;
-constexpr int kFinalizeColumns = 512;
 
 Kernel kernel_of(const ExpertsSpec& spec, bool wide) {
   return codec::with_codec(spec, [&]<class Codec>(Codec) { return experts_kernel_for<Codec>(wide); });
@@ -63,8 +62,8 @@ Sum sum_of(const ExpertsCall& call, const Arrangement& arrangement, int per_toke
     y.data += call.first_row * y.stride;
   }
   const DType dtype = call.out ? call.out->dtype : call.unreduced->rows.dtype;
-  return {y,         rows_of(call.out),    rows_of(call.addend),    call.spec.hidden,
-          per_token, dtype == DType::fp16, call.spec.gates_on_input};
+  return {y,         rows_of(call.out),    rows_of(call.addend),     call.spec.hidden,
+          per_token, dtype == DType::fp16, call.spec.gates_on_input, arrangement.polled};
 }
 
 int scale_shift(InputFormat format) {
@@ -124,6 +123,7 @@ Parameters parameters_of(const ExpertsCall& call, const SlotLayout& layout, cons
                .shared = arrangement.shared,
                .tasks = arrangement.tasks,
                .cut = arrangement.cut,
+               .team = arrangement.team,
                .choices = choices_of(call, shape),
                .sum = sum_of(call, arrangement, shape.choices),
                .slots = static_cast<const std::byte*>(call.storage.data),
@@ -160,8 +160,9 @@ __global__ __launch_bounds__(32 * kFinalizeWarps) void finalize_rows(const __gri
   const int choice = min(ptx::lane(), sum.per_token - 1);
   const std::int64_t row = index.integer(token, choice);
   const Target target{row >= 0 && row < rows ? static_cast<int>(row) : -1, gates.real(token, choice)};
-  const int column = static_cast<int>(blockIdx.y) * kFinalizeColumns;
-  sum_choices<kFinalizeColumns / 256>(sum, token, target, {column, sum.hidden, column});
+  const int column = static_cast<int>(blockIdx.y) * kRunColumns;
+  Run runs[] = {{token, column, column, target}};
+  sum_runs(sum, runs);
 }
 
 }  // namespace
@@ -190,7 +191,7 @@ void run_experts(const ExpertsCall& call) {
 
   stage_and_sort(p, staging, arrangement, scratch_at<int>(call, arrangement.scratch.histograms), call.launch);
   const Grid grid{dim3(arrangement.blocks), dim3(arrangement.geometry.threads()),
-                  static_cast<std::size_t>(p.shared.bytes)};
+                  static_cast<std::size_t>(p.shared.bytes), static_cast<unsigned>(arrangement.team)};
   launch_kernel(kernel_of(spec, arrangement.geometry.is_wide()), grid, call.launch, p);
 }
 
@@ -199,8 +200,7 @@ void finalize(const Unreduced& parts, const Tensor& out, const Launch& launch) {
   const int hidden = static_cast<int>(out.shape[1]);
   const Sum sum{rows_of(parts.rows),      rows_of(out), {}, hidden, static_cast<int>(parts.index.shape[1]),
                 out.dtype == DType::fp16, false};
-  const Grid grid{dim3(ceil_div(tokens, kFinalizeWarps), ceil_div(hidden, kFinalizeColumns)),
-                  dim3(32 * kFinalizeWarps)};
+  const Grid grid{dim3(ceil_div(tokens, kFinalizeWarps), ceil_div(hidden, kRunColumns)), dim3(32 * kFinalizeWarps)};
   launch_kernel(finalize_rows, grid, launch, sum, Strided::of(parts.index), Strided::of(parts.gates), tokens,
                 static_cast<int>(parts.rows.shape[0]));
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "hopper/block_state.cuh"
+#include "hopper/combine.cuh"
 
 /// The finisher warp tells other blocks that a task is done. That takes a fence of about a microsecond, which the
 /// consumers spend on their next task.
@@ -20,6 +21,29 @@ __device__ __forceinline__ void quantize_staging(const Parameters& p, const Tile
   }
 }
 
+/// The row tiles of the first GEMM share out the marking of their tile's rows of Y.
+__device__ __forceinline__ void mark_unwritten(const Parameters& p, const Task& task) {
+  const int pieces = p.sum.hidden / 8;
+  const int share = ceil_div(pieces, p.tasks.first_row_tiles);
+  const int end = min(task.range.end * share, pieces);
+#pragma unroll 1
+  for (int row = task.tile.first_row; row < task.tile.first_row + task.tile.rows; ++row) {
+#pragma unroll 1
+    for (int piece = task.range.begin * share + ptx::lane(); piece < end; piece += 32) {
+      reinterpret_cast<uint4*>(p.sum.y.row(row))[piece] = {kUnwritten, kUnwritten, kUnwritten, kUnwritten};
+    }
+  }
+}
+
+/// The count that a finished task adds to, or null if nothing waits for it.
+template <class C>
+__device__ __forceinline__ int* counter_of(const Parameters& p, const Task& task) {
+  const TaskRange& range = task.range;
+  if (range.kind == TaskKind::first_gemm) return &task.progress->first_gemm[range.tile];
+  if (range.kind == TaskKind::second_gemm) return polls_y<C>(p) ? nullptr : &task.progress->second_gemm[range.slab];
+  return range.slab + p.tasks.kept_slabs.value < p.tasks.slabs ? &task.progress->combine[range.slab] : nullptr;
+}
+
 template <class C>
 __device__ void finish(const Parameters& p) {
   std::uint32_t staging_parity = 0;
@@ -35,11 +59,9 @@ __device__ void finish(const Parameters& p) {
         control().staging_empty.arrive_as_warp();
       }
     }
-    int* counter = &task.progress->first_gemm[range.tile];
-    if (range.kind == TaskKind::second_gemm) counter = &task.progress->second_gemm[range.slab];
-    if (range.kind == TaskKind::combine)
-      counter = range.slab + 2 < p.tasks.slabs ? &task.progress->combine[range.slab] : nullptr;
+    if (polls_y<C>(p) && range.kind == TaskKind::first_gemm) mark_unwritten(p, task);
 
+    int* const counter = counter_of<C>(p, task);
     queue.slot().done.wait(queue.parity());
     queue.slot().free.arrive_as_warp();
     if (ptx::lane() == 0 && counter != nullptr) ptx::count_after_writes(counter);

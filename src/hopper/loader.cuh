@@ -1,7 +1,6 @@
 #pragma once
 
 #include "hopper/block_state.cuh"
-#include "hopper/combine.cuh"
 #include "hopper/ptx/copy.cuh"
 
 /// Loader warps take turns to bring a stage's tokens: rows of x gathered for the first GEMM, h for the second.
@@ -21,15 +20,7 @@ class Loader {
       if (kind == TaskKind::stop) return ptx::wait_for_async_copies();
       if (kind == TaskKind::second_gemm) wait_for_inputs(task);
       if (index_ == 0) queue.slot().unblocked.arrive_as_warp();
-      if (kind == TaskKind::combine) {
-        if constexpr (C::kWide) prefetch_y(task.range);
-      } else if (kind == TaskKind::first_gemm && !(C::kWide && p_.permuted)) {
-        gather_x(task);
-      } else if constexpr (kQuantizes) {
-        quantize_h(task);
-      } else {
-        copy_rows(task, p_.operands[task.gemm()]);
-      }
+      if (kind != TaskKind::combine) load(task);
       queue.slot().free.arrive_as_warp();
     }
   }
@@ -38,10 +29,21 @@ class Loader {
   static constexpr int kTokenRegisters = ceil_div(C::kMaxWidth, 32);
   static constexpr bool kQuantizes = C::kFp8 && !C::kWide;
 
-  /// Also waits until the sum of two slabs ago has read the part of Y that this task overwrites.
+  __device__ void load(const Task& task) {
+    if (task.gemm() == kFirstGemm && !(C::kWide && p_.permuted)) {
+      gather_x(task);
+    } else if constexpr (kQuantizes) {
+      quantize_h(task);
+    } else {
+      copy_rows(task, p_.operands[task.gemm()]);
+    }
+  }
+
+  /// Also waits until an earlier slab's sum has read the part of Y that this task overwrites.
   __device__ void wait_for_inputs(const Task& task) const {
-    ptx::wait_for_count(&task.progress->first_gemm[task.range.tile], p_.tasks.first_tasks);
-    if (task.range.slab >= 2) ptx::wait_for_count(&task.progress->combine[task.range.slab - 2], p_.tasks.combine_tasks);
+    ptx::wait_for_count(&task.progress->first_gemm[task.range.tile], p_.team * p_.tasks.first_tasks);
+    const int replaced = task.range.slab - p_.tasks.kept_slabs.value;
+    if (replaced >= 0) ptx::wait_for_count(&task.progress->combine[replaced], p_.team * p_.tasks.combine_tasks);
     if constexpr (!kQuantizes) ptx::fence_global_proxy();
   }
 
@@ -122,7 +124,7 @@ class Loader {
     const int scale_bytes = C::kFp8 ? round_up(task.tile.rows, 4) * 4 : 0;
     const std::uint64_t policy = ptx::cache_policy(false);
     for_own_stages(task, [&](int first_block, int blocks) {
-      if (lane < blocks * C::kBlockAtoms) {
+      if (lane < blocks * C::kBlockAtoms && atom_bytes > 0) {
         const int atom = first_block * C::kBlockAtoms + lane;
         ring_.tokens_landed().arrive_expecting(atom_bytes + scale_bytes);
         ptx::copy_bulk(ring_.tokens(p_).atom(lane), source.rows.atom(atom) + first_row * codec::kAtomBytes, atom_bytes,
@@ -141,19 +143,6 @@ class Loader {
   __device__ void quantize_h(const Task& task) {
     const auto source = [&](int row, int piece) { return p_.h().rows.piece(task.tile.first_row + row, piece); };
     quantize_stages(task, source, p_.layout.gemms[kFirstGemm].panels * (p_.layout.gated ? 8 : 16), false);
-  }
-
-  /// The consumers are still busy with the task before, and will then find Y in L2.
-  __device__ void prefetch_y(const TaskRange& range) const {
-    constexpr int kColumns = C::kGeometry.combine_columns();
-    const Divisor choices = p_.choices.per_token;
-#pragma unroll 1
-    for (int i = 32 * index_ + ptx::lane(); i < (range.end - range.begin) * choices.value; i += 32 * C::kLoaders) {
-      const Item item(p_, range.slab, range.begin + i / choices, kColumns);
-      const int row = p_.plan.targets[(item.token - i / choices) * choices.value + i].row;
-      const int columns = min(kColumns, item.columns.end - item.columns.begin);
-      if (row >= 0 && columns > 0) ptx::prefetch_to_l2(p_.sum.y.row(row) + 2 * item.columns.y_begin, 2 * columns);
-    }
   }
 
   /// With few tokens, quantising them again for each panel costs less than waiting for a pass that does it once.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "hopper/block_state.cuh"
+#include "hopper/ptx/mma.cuh"
 #include "hopper/ptx/wgmma.cuh"
 #include "hopper/thread_part.cuh"
 
@@ -29,14 +30,14 @@ class Multiplier {
 #pragma unroll 1
     for (; blocks > 0; blocks -= C::kStageBlocks, ring.advance(p_)) {
       ring.wait_until_full();
-      if (gathered) ptx::fence_shared_proxy();
+      if constexpr (!C::kByWarp) ptx::fence_shared_proxy_if(gathered);
       if (C::kStageBlocks == 1 || blocks >= C::kStageBlocks) {
         multiply<C::kStageBlocks>(ring, 0);
       } else {
 #pragma unroll 1
         for (int block = 0; block < blocks; ++block) multiply<1>(ring, block);
       }
-      ring.release();
+      ring.release<C>(p_);
     }
   }
 
@@ -47,18 +48,32 @@ class Multiplier {
   static constexpr int kSteps = codec::kAtomSteps;
 
   [[nodiscard]] __device__ const std::byte* weights(const RingCursor& ring, int block) const {
-    const int block_bytes = Codec::kInRegisters ? p_.layout.block_bytes : Codec::kDataBytes;
-    return ring.weights(p_) + (consumer_ * C::kStageBlocks + block) * block_bytes;
+    return ring.weights(p_) + (consumer_ * C::kStageBlocks + block) * p_.layout.block_bytes;
   }
 
   [[nodiscard]] __device__ ptx::Matrix tokens(const RingCursor& ring, int atom) const {
-    return ptx::Matrix(ring.weights(p_) + p_.shared.stage_tokens + atom * p_.shared.atom_bytes);
+    return stage(ring).plus(p_.shared.stage_tokens + atom * p_.shared.atom_bytes);
+  }
+
+  [[nodiscard]] __device__ ptx::Matrix dense_weights(const RingCursor& ring, int block) const {
+    return stage(ring).plus((consumer_ * C::kStageBlocks + block) * Codec::kDataBytes);
+  }
+
+  [[nodiscard]] __device__ ptx::Matrix stage(const RingCursor& ring) const {
+    return ring_start_.plus_multiple(ring.stage, p_.shared.stage_bytes);
+  }
+
+  [[nodiscard]] __device__ auto decoder(const RingCursor& ring, int first_block, int atom, int cell) const {
+    return typename Codec::Decoder{weights(ring, first_block + atom / C::kBlockAtoms), atom % C::kBlockAtoms, cell,
+                                   p_.layout.options, shared_at<uint2>(p_.shared.table)};
   }
 
   /// Drains before it returns: ptxas serialises every wgmma of a kernel with several widths if one crosses a loop edge.
   template <int kBlocks>
   __device__ __forceinline__ void multiply(const RingCursor& ring, int first_block) {
-    if constexpr (C::kTransposed) {
+    if constexpr (C::kByWarp) {
+      unrolled<kBlocks * C::kBlockAtoms>([&](int atom) { multiply_by_warp(ring, first_block, atom); });
+    } else if constexpr (C::kTransposed) {
 #pragma unroll
       for (int first_token = 0; first_token < kWidth; first_token += 64) multiply_transposed(ring, first_token);
     } else if constexpr (C::kFp8) {
@@ -76,15 +91,39 @@ class Multiplier {
     }
   }
 
+  __device__ __forceinline__ void multiply_by_warp(const RingCursor& ring, int first_block, int atom) {
+    const std::array decoders{decoder(ring, first_block, atom, 0), decoder(ring, first_block, atom, 1)};
+    const int lane = ptx::lane();
+    const std::byte* row = ring.tokens(p_).atom(first_block * C::kBlockAtoms + atom) + lane % 8 * codec::kAtomBytes;
+    ptx::Fragment two_steps[kWidth / 8];
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+      for (int i = 0; step % 2 == 0 && i < kWidth / 8; ++i) {
+        two_steps[i] =
+            ptx::load_matrices(row + 8 * i * codec::kAtomBytes + 16 * codec::swizzled(lane, 2 * step + lane / 8));
+      }
+#pragma unroll
+      for (int cell = 0; cell < 2; ++cell) {
+        ptx::Fragment a;
+        decoders[cell].decode(cell, step, a.registers);
+#pragma unroll
+        for (int i = 0; i < kWidth / 8; ++i) {
+          ptx::multiply_add<Codec::kOperand>(totals_[cell] + 4 * i, a, two_steps[i].registers + step % 2 * 2);
+        }
+      }
+    }
+  }
+
   /// 64 tokens times both cells.
   __device__ __forceinline__ void multiply_transposed(const RingCursor& ring, int first_token) {
-    float products[2 * codec::kCellRows / 2];
+    float products[codec::kPanelRows / 2];
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       ptx::Wgmma<codec::kPanelRows>::run<Codec::kOperand>(
           products, tokens(ring, 0).plus(first_token * codec::kAtomBytes + step * codec::kStepBytes),
-          ptx::Matrix(weights(ring, 0)).plus(step * codec::kStepBytes), step > 0);
+          dense_weights(ring, 0).plus(step * codec::kStepBytes), step > 0);
     }
     ptx::wgmma_commit();
     const float* scales = ring.token_scales<C>(p_, 0) + first_token + ThreadPart<C>::first_token();
@@ -105,7 +144,7 @@ class Multiplier {
 
   /// Multiplies kCells cells of kBlocks blocks into `sums`, which start from zero for FP8, and waits for the result.
   template <int kBlocks, int kCells, class Sums>
-  __device__ __forceinline__ void issue(const RingCursor& ring, int first_block, int first_cell, Sums& sums) const {
+  __device__ __forceinline__ void issue(const RingCursor& ring, int first_block, int first_cell, Sums& sums) {
     const auto pin = [&] {
 #pragma unroll
       for (int cell = 0; cell < kCells; ++cell) ptx::pin<kCount>(sums[cell]);
@@ -120,7 +159,7 @@ class Multiplier {
         const int block = first_block + i / kCells / kSteps;
         const int step = i / kCells % kSteps;
         const int offset = (first_cell + i % kCells) * codec::kCellRows * codec::kAtomBytes + step * codec::kStepBytes;
-        Wgmma::template run<Codec::kOperand>(sums[i % kCells], ptx::Matrix(weights(ring, block)).plus(offset),
+        Wgmma::template run<Codec::kOperand>(sums[i % kCells], dense_weights(ring, block).plus(offset),
                                              tokens(ring, block).plus(step * codec::kStepBytes), !C::kFp8 || step > 0);
       }
       ptx::wgmma_commit();
@@ -134,15 +173,12 @@ class Multiplier {
   __device__ __forceinline__ void issue_decoded(const RingCursor& ring, int first_block, int first_cell,
                                                 Sums& sums) const {
     // Each batch costs a fence and a wait, so batches are as long as registers allow.
-    constexpr int kBatchCells = kWidth == 8 && !Codec::kWideScales ? kCells : 1;
+    constexpr int kBatchCells = kWidth == 8 ? kCells : 1;
     constexpr int kBatchSteps = kWidth > 96 ? 2 : kSteps;
     constexpr int kParts = kBlocks * C::kBlockAtoms * kCells / kBatchCells;
     const auto load = [&](int part) {
       const int atom = part * kBatchCells / kCells;
-      const auto of_cell = [&](int cell) {
-        return typename Codec::Decoder(weights(ring, first_block + atom / C::kBlockAtoms), atom % C::kBlockAtoms,
-                                       first_cell + cell, p_.layout.options, shared_at<uint2>(p_.shared.table));
-      };
+      const auto of_cell = [&](int cell) { return decoder(ring, first_block, atom, first_cell + cell); };
       if constexpr (kBatchCells == 2) {
         return std::array{of_cell(0), of_cell(1)};
       } else {
@@ -198,6 +234,7 @@ class Multiplier {
   const Parameters& p_;
   const int consumer_;
   Accumulators<C>& totals_;
+  const ptx::Matrix ring_start_{shared_at(kControlBytes)};
 };
 
 /// Runs the loop of the narrowest width that holds `rows`.

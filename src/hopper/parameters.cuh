@@ -45,6 +45,9 @@ struct Sum {
   int per_token;
   bool fp16;
   bool unit_gates;
+  /// The first GEMM's tasks mark Y as unwritten, and the sum waits for its values in place of a count. That saves the
+  /// call's last step a fence and a round trip.
+  bool polled = false;
 };
 
 /// Top-k within the kernel, which saves a few tokens a launch.
@@ -62,6 +65,7 @@ struct Parameters {
   SharedLayout shared;
   TaskList tasks;
   TileCut cut;
+  int team;  ///< blocks that share each task, as a cluster: 1 or 2
   Choices choices;
   Sum sum;
   UnreducedTargets unreduced;

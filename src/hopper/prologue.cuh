@@ -21,7 +21,7 @@ __device__ __forceinline__ bool sorts_in_warp(const Parameters& p) {
 /// What can be done while the previous kernel still runs.
 template <class C>
 __device__ __forceinline__ void set_up_block(const Parameters& p, int warp) {
-  if (warp == 0) control().init<C>(ptx::lane());
+  if (warp == 0) control().init<C>(ptx::lane(), p.team);
   if constexpr (C::Codec::kLookup) {
     for (int i = threadIdx.x; i < C::Codec::kTableEntries; i += C::kThreads) {
       shared_at<uint2>(p.shared.table)[i] = C::Codec::table_entry(i);
@@ -33,6 +33,7 @@ __device__ __forceinline__ void set_up_block(const Parameters& p, int warp) {
   }
   ptx::fence_shared_proxy();
   __syncthreads();
+  if (is_paired<C>(p)) ptx::sync_cluster();
 }
 
 /// Leaves each choice where the sort will put its target.

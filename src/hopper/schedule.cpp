@@ -21,9 +21,11 @@ bool is_supported(const Schedule& schedule, const ExpertsSpec& spec) {
   if (schedule.tile_rows != kNarrowRows && schedule.tile_rows != kWideRows) return false;
   const SlotLayout layout = SlotLayout::of(spec);
   const Geometry geometry = geometry_of(layout, schedule);
-  return schedule.tile_width > 0 && schedule.tile_width <= geometry.max_width &&
-         geometry.width_for(schedule.tile_width) == schedule.tile_width && schedule.blocks_per_sm >= 1 &&
-         schedule.blocks_per_sm <= (geometry.is_wide() ? 1 : 2) && schedule.task_kib >= 1 && schedule.slabs >= 1 &&
+  const int team = geometry.team_for(schedule.tile_width);
+  const int width = schedule.tile_width / team;
+  return width > 0 && width <= geometry.max_width && team <= geometry.consumers &&
+         team * geometry.width_for(width) == schedule.tile_width && schedule.blocks_per_sm >= 1 &&
+         schedule.blocks_per_sm <= geometry.max_blocks && schedule.task_kib >= 1 && schedule.slabs >= 1 &&
          schedule.slabs <= kMaxSlabs;
 }
 
@@ -32,10 +34,12 @@ Schedule default_schedule(const Workload& workload) {
   const double mean = rows_per_expert(workload);
   const double busy = std::min<double>(workload.tokens, 1.5 * mean + 2 * std::sqrt(mean));
   if (busy <= 16) {
-    return {kNarrowRows, busy <= 8 ? 8 : 16, layout.in_registers && workload.tokens > 1 ? 2 : 1, 96, 1};
+    return {kNarrowRows, busy <= 8 ? 8 : 16, layout.in_registers && workload.tokens > 1 ? 2 : 1,
+            workload.tokens > 8 ? 48 : 24, 1};
   }
-  Schedule schedule{kWideRows, 0, 1, 256, workload.tokens >= 2048 ? 4 : 1};
+  Schedule schedule{kWideRows, 0, 1, 128, workload.tokens > 4096 ? 4 : 1};
   schedule.tile_width = geometry_of(layout, schedule).max_width;
+  if (mean > schedule.tile_width * 4) schedule.tile_width *= 2;
   return schedule;
 }
 
@@ -55,15 +59,22 @@ std::vector<Schedule> candidate_schedules(const Workload& workload) {
     }
   };
   const double mean = rows_per_expert(workload);
-  vary(&Schedule::blocks_per_sm, {1, 2});
-  vary(&Schedule::task_kib, {1, first.task_kib / 2, 4 * first.task_kib});
+  const Schedule wide{kWideRows, geometry_of(SlotLayout::of(workload.spec), {kWideRows}).max_width, 1, 128, 1};
   if (first.tile_rows == kWideRows) {
-    vary(&Schedule::tile_width, {first.tile_width - 32, 64});
-    vary(&Schedule::slabs, {1, 2, 8});
-    if (mean <= 64) add({kNarrowRows, 16, 2, 96, 1});
+    if (mean >= 100) vary(&Schedule::tile_width, {wide.tile_width, 2 * wide.tile_width});
+    if (mean < 100) vary(&Schedule::tile_width, {64});
+    vary(&Schedule::task_kib, {1, 512});
+    vary(&Schedule::slabs, {1, 4, 32});
+    if (mean <= 32) {
+      for (const int blocks : {1, 2}) {
+        for (const int width : {16, 32}) add({kNarrowRows, width, blocks, 96, 1});
+      }
+    }
   } else {
-    vary(&Schedule::tile_width, {first.tile_width / 2, first.tile_width * 2});
-    add({kWideRows, 64, 1, 96, 1});
+    vary(&Schedule::blocks_per_sm, {1, 2});
+    vary(&Schedule::task_kib, {1, 96, 192});
+    if (workload.tokens > 8) vary(&Schedule::tile_width, {8, 16});
+    if (workload.tokens > 8) add({kWideRows, 64, 1, 96, 1});
   }
   return candidates;
 }

@@ -6,11 +6,42 @@
 /// The scheduler warp claims tasks and streams their weights. Weights depend on nothing, so it runs ahead of the rest.
 namespace moesaic::hopper {
 
-/// Only lane 0's result means anything.
+/// Only lane 0's result means anything, and in a pair only the first block's.
+template <class C>
 __device__ __forceinline__ std::uint32_t draw_ticket(const Parameters& p) {
-  return ptx::lane() == 0 ? ptx::fetch_and_increment(&p.counters->ticket) : 0;
+  const bool draws = ptx::lane() == 0 && (!is_paired<C>(p) || ptx::cluster_rank() == 0);
+  return draws ? ptx::fetch_and_increment(&p.counters->ticket) : 0;
 }
 
+/// Gives a pair's second block the ticket that the first has drawn.
+__device__ __forceinline__ std::uint32_t share_ticket(std::uint32_t ticket, std::uint32_t turn) {
+  ptx::Barrier& mailbox = control().mailbox;
+  if (ptx::cluster_rank() == 0) {
+    mailbox.wait(~turn & 1);
+    if (ptx::lane() == 0) ptx::send_to(1, control().ticket, ticket, mailbox);
+    return ticket;
+  }
+  if (ptx::lane() == 0) mailbox.arrive_expecting(sizeof(ticket));
+  mailbox.wait(turn & 1);
+  ticket = ptx::uniform(control().ticket);
+  if (ptx::lane() == 0) ptx::arrive_in(0, mailbox);
+  return ticket;
+}
+
+/// The blocks of a pair halve a task's tokens.
+template <class C>
+__device__ __forceinline__ void take_half(Task& task) {
+  const bool first = ptx::cluster_rank() == 0;
+  if (task.range.kind == TaskKind::combine) {
+    const int middle = (task.range.begin + task.range.end + 1) / 2;
+    task.range.begin = first ? task.range.begin : middle;
+    task.range.end = first ? middle : task.range.end;
+  } else {
+    task.tile = task.tile.half(first, C::kGeometry.width_step);
+  }
+}
+
+/// Lane i fetches panel i. In a pair, block i does, for both.
 template <class C>
 __device__ void stream_weights(const Parameters& p, const Task& task, RingCursor& ring) {
   const MatrixLayout& matrix = p.layout.gemms[task.gemm()];
@@ -22,20 +53,23 @@ __device__ void stream_weights(const Parameters& p, const Task& task, RingCursor
     const std::size_t first = static_cast<std::size_t>(row_tile * C::kConsumers + lane) * matrix.blocks;
     for (int block = 0; block < matrix.blocks; block += C::kStageBlocks, ring.advance(p)) {
       const int blocks = min(C::kStageBlocks, matrix.blocks - block);
+      ptx::Barrier& landed = ring.weights_landed();
       ring.wait_for_earlier_weights(p);
       ring.wait_until_empty();
-      if (lane == 0) {
-        ring.weights_landed().arrive_expecting(panels * blocks *
-                                               (block_bytes + (C::Codec::kBlockScales ? kBlockScaleBytes : 0)));
-      }
+      if (lane == 0)
+        landed.arrive_expecting(panels * blocks * (block_bytes + (C::Codec::kBlockScales ? kBlockScaleBytes : 0)));
       if (lane < panels) {
-        ptx::copy_bulk(ring.weights(p) + lane * C::kStageBlocks * block_bytes,
-                       task.slot + matrix.data + (first + block) * block_bytes, blocks * block_bytes,
-                       ring.weights_landed(), policy);
+        std::byte* target = ring.weights(p) + lane * C::kStageBlocks * block_bytes;
+        const std::byte* source = task.slot + matrix.data + (first + block) * block_bytes;
+        if (!is_paired<C>(p)) {
+          ptx::copy_bulk(target, source, blocks * block_bytes, landed, policy);
+        } else if (lane == ptx::cluster_rank()) {
+          ptx::copy_bulk_to_both(target, source, blocks * block_bytes, landed, policy);
+        }
         if constexpr (C::Codec::kBlockScales) {
           ptx::copy_bulk(&control().block_scales[ring.stage][lane],
                          task.slot + matrix.block_scales + (first + block) * kBlockScaleBytes,
-                         blocks * kBlockScaleBytes, ring.weights_landed(), ptx::cache_policy(false));
+                         blocks * kBlockScaleBytes, landed, ptx::cache_policy(false));
         }
       }
       __syncwarp();
@@ -43,33 +77,48 @@ __device__ void stream_weights(const Parameters& p, const Task& task, RingCursor
   }
 }
 
-/// Every block draws one ticket past the end. Whoever draws the last hands the counters on to the next call.
+/// Waits until a slab of Y is written, or where the sum polls it, until it is marked.
+template <class C>
+__device__ __forceinline__ void wait_for_y(const Parameters& p, const Task& task, int tiles) {
+  const int slab = task.range.slab;
+  if (!polls_y<C>(p))
+    return ptx::wait_for_count(&task.progress->second_gemm[slab], p.team * tiles * p.tasks.tasks_per_tile(slab));
+#pragma unroll 1
+  for (int first = 0; first < tiles; first += 32) {
+    ptx::wait_for_count(&task.progress->first_gemm[min(first + ptx::lane(), tiles - 1)], p.tasks.first_tasks);
+  }
+  __syncwarp();
+}
+
+/// Every team draws one ticket past the end. Whoever draws the last hands the counters on to the next call.
 __device__ inline void hand_on_counters(const Parameters& p, int tickets_past_end, int set) {
   if (tickets_past_end == 0) {
     auto* other = reinterpret_cast<uint4*>(&p.counters->sets[set ^ 1]);
     for (int i = ptx::lane(); i < sizeof(Progress) / sizeof(uint4); i += 32) other[i] = {};
   }
-  if (tickets_past_end == gridDim.x - 1 && ptx::lane() == 0) p.counters->ticket = set == 0 ? Counters::kSetBit : 0;
+  if ((tickets_past_end + 1) * p.team == gridDim.x && ptx::lane() == 0)
+    p.counters->ticket = set == 0 ? Counters::kSetBit : 0;
 }
 
 template <class C>
 __device__ void schedule(const Parameters& p, std::uint32_t ticket) {
   const Plan plan = plan_of<C>(p);
-  const int tiles = *plan.tile_count;
+  const int tiles = ptx::uniform(*plan.tile_count);
   RingCursor ring;
-  for (QueueCursor queue;; queue.advance(), ticket = draw_ticket(p)) {
-    ticket = __shfl_sync(ptx::kWholeWarp, ticket, 0);
+  for (QueueCursor queue;; queue.advance(), ticket = draw_ticket<C>(p)) {
+    if (is_paired<C>(p)) ticket = share_ticket(ticket, queue.position);
+    ticket = ptx::uniform(ticket);
     const int set = ticket >> 31;
     const int index = static_cast<int>(ticket & ~Counters::kSetBit);
     Task task{.range = p.tasks.at(index, tiles), .progress = p.local_sort ? &p.counters->sets[set] : p.progress};
     const TaskKind kind = task.range.kind;
     if (kind == TaskKind::combine) {
-      ptx::wait_for_count(&task.progress->second_gemm[task.range.slab],
-                          tiles * p.tasks.tasks_per_tile(task.range.slab));
+      wait_for_y<C>(p, task, tiles);
     } else if (kind != TaskKind::stop) {
       task.tile = plan.tiles[task.range.tile];
       task.slot = task.tile.expert == p.choices.experts ? p.shared_slot : p.slots + task.tile.expert * p.slot_stride;
     }
+    if (is_paired<C>(p)) take_half<C>(task);
 
     QueueSlot& slot = queue.slot();
     slot.free.wait(queue.parity() ^ 1);
@@ -77,7 +126,10 @@ __device__ void schedule(const Parameters& p, std::uint32_t ticket) {
       slot.task = task;
       slot.published.arrive();
     }
-    if (kind == TaskKind::stop) return hand_on_counters(p, index - p.tasks.size(tiles), set);
+    if (kind == TaskKind::stop) {
+      if (!is_paired<C>(p) || ptx::cluster_rank() == 0) hand_on_counters(p, index - p.tasks.size(tiles), set);
+      return;
+    }
 
     // A block that claimed task after task while it cannot start them would leave other blocks idle.
     if (kind != TaskKind::combine) {

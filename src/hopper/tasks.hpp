@@ -26,6 +26,14 @@ struct alignas(16) Tile {
   std::int32_t rows;
   std::int32_t first_entry;  ///< in the sorted list of pairs
   std::int32_t first_row;    ///< in h and Y, where each expert starts at a multiple of limits::kRowAlignment
+
+  /// The first half ends at a multiple of `step`, so the second may be empty.
+  [[nodiscard]] MOESAIC_SHARED Tile half(bool first, int step) const {
+    const int middle = round_up((rows + 1) / 2, step);
+    const int before = middle < rows ? middle : rows;
+    if (first) return {expert, alone, before, first_entry, first_row};
+    return {expert, alone, rows - before, first_entry + before, first_row + before};
+  }
 };
 
 /// Cuts an expert's rows into as few tiles as possible, of nearly equal width.
@@ -69,7 +77,8 @@ struct TaskList {
   int slab_columns;
   Divisor slab_runs;  ///< items for each token
   int slabs;
-  int combine_items;  ///< in a slab; 0 for unreduced output
+  Divisor kept_slabs;  ///< that Y has room for
+  int combine_items;   ///< in a slab; 0 for unreduced output
   int combine_span;
   int combine_lag;  ///< tasks to let pass before a slab is summed, so that its last ones have finished
 
@@ -88,6 +97,11 @@ struct TaskList {
 
   [[nodiscard]] MOESAIC_SHARED int tasks_per_tile(int slab) const {
     return slab == slabs - 1 ? last_slab_tasks : slab_tasks;
+  }
+
+  /// Where a slab starts in Y.
+  [[nodiscard]] MOESAIC_SHARED int y_column(int slab) const {
+    return (slab - slab / kept_slabs * kept_slabs.value) * slab_columns;
   }
 
   [[nodiscard]] MOESAIC_SHARED int size(int tiles) const {
@@ -132,7 +146,7 @@ struct TaskList {
   }
 
   /// The sums are bound by memory and the GEMM is not, so spread evenly they overlap. They end early, because the slab
-  /// after this one reuses their part of Y.
+  /// after this one may reuse their part of Y.
   [[nodiscard]] MOESAIC_SHARED TaskRange mixed(int slab, int index, int tiles) const {
     const int gemms = tiles * tasks_per_tile(slab);
     const int lag = least(combine_lag, gemms);

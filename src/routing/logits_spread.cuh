@@ -7,7 +7,7 @@
 #include "hopper/ptx/barrier.cuh"
 #include "hopper/ptx/copy.cuh"
 #include "hopper/ptx/grid.cuh"
-#include "hopper/ptx/wgmma.cuh"
+#include "hopper/ptx/mma.cuh"
 #include "routing/lane_map.hpp"
 #include "routing/logits_plan.hpp"
 #include "routing/prefetch.cuh"
@@ -68,25 +68,6 @@ struct Inbox {
   }
 };
 
-__device__ __forceinline__ ptx::Fragment load_matrices(const char* row) {
-  ptx::Fragment f;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(f.registers[0]), "=r"(f.registers[1]), "=r"(f.registers[2]), "=r"(f.registers[3])
-               : "r"(ptx::shared_address(row))
-               : "memory");
-  return f;
-}
-
-template <DType kType>
-__device__ __forceinline__ void multiply_add(float (&d)[4], const ptx::Fragment& a, const std::uint32_t* b) {
-  static constexpr char kBf16[] = "bf16";
-  static constexpr char kFp16[] = "f16";
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.%10.%10.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-               : "r"(a.registers[0]), "r"(a.registers[1]), "r"(a.registers[2]), "r"(a.registers[3]), "r"(b[0]),
-                 "r"(b[1]), "C"(kType == DType::bf16 ? kBf16 : kFp16));
-}
-
 /// Stores to the same place in another block's inbox, and counts the bytes on its barrier.
 __device__ __forceinline__ void send(Inbox& inbox, int block, const float* place, float first, float second) {
   asm volatile(
@@ -112,7 +93,7 @@ __device__ __forceinline__ void multiply_and_send(const char* staging, int token
   const char* const rows = staging + lane % 16 * kPitch + lane / 16 * kChunkBytes;
   ptx::Fragment weights[kSteps];
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step) weights[step] = load_matrices(rows + step * kStepBytes);
+  for (int step = 0; step < kSteps; ++step) weights[step] = ptx::load_matrices(rows + step * kStepBytes);
 #pragma unroll 1
   for (int first = 0; first < tokens; first += kTokensPerMma) {
     const int token = min(first + lane % 8, tokens - 1);
@@ -120,9 +101,9 @@ __device__ __forceinline__ void multiply_and_send(const char* staging, int token
     float sums[4] = {};
 #pragma unroll
     for (int step = 0; step < kSteps; step += 2) {
-      const ptx::Fragment two_steps = load_matrices(x + step * kStepBytes);
-      multiply_add<kType>(sums, weights[step], two_steps.registers);
-      multiply_add<kType>(sums, weights[step + 1], two_steps.registers + 2);
+      const ptx::Fragment two_steps = ptx::load_matrices(x + step * kStepBytes);
+      ptx::multiply_add<kType>(sums, weights[step], two_steps.registers);
+      ptx::multiply_add<kType>(sums, weights[step + 1], two_steps.registers + 2);
     }
     const float* const place = &inbox.sums[first / kTokensPerMma][segment][lane / 4 * 2];
 #pragma unroll

@@ -43,6 +43,9 @@ struct Barrier {
 
 /// Orders ordinary accesses to shared memory with those of wgmma and bulk copies.
 __device__ __forceinline__ void fence_shared_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ __forceinline__ void fence_shared_proxy_if(bool wanted) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p fence.proxy.async.shared::cta;}" ::"r"(int{wanted}) : "memory");
+}
 __device__ __forceinline__ void fence_global_proxy() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 /// atomicAdd would share one atomic among the lanes, and so wait for the answer at once.
@@ -60,11 +63,13 @@ __device__ __forceinline__ void count_after_writes(int* counter) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(__cvta_generic_to_global(counter)) : "memory");
 }
 
-/// Spins until the counter reaches `count`, and then sees the writes that were counted. The whole warp calls this.
+/// Spins until each lane's counter reaches `count`, and then sees the writes that were counted. The whole warp calls
+/// this.
 __device__ __forceinline__ void wait_for_count(const int* counter, int count) {
   asm volatile(
       "{.reg .pred early; .reg .s32 seen; retry: ld.acquire.gpu.global.s32 seen, [%0];"
-      "setp.lt.s32 early, seen, %1; @early bra.uni retry;}" ::"l"(__cvta_generic_to_global(counter)),
+      "setp.lt.s32 early, seen, %1; vote.sync.any.pred early, early, 0xFFFFFFFF; @early bra.uni retry;}" ::"l"(
+          __cvta_generic_to_global(counter)),
       "r"(count)
       : "memory");
 }

@@ -36,8 +36,25 @@ __device__ __forceinline__ void copy_async_4(void* target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
-__device__ __forceinline__ void prefetch_to_l2(const void* source, std::uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+/// Sees other blocks' stores sooner or later, each word whole.
+__device__ __forceinline__ uint4 load_relaxed(const void* source) {
+  uint4 bits;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+               : "l"(__cvta_generic_to_global(source))
+               : "memory");
+  return bits;
+}
+
+__device__ __forceinline__ void store_relaxed(void* target, uint2 bits) {
+  asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(target)), "r"(bits.x),
+               "r"(bits.y)
+               : "memory");
+}
+
+/// Lets L2 drop 128 aligned bytes without writing them back. They are undefined afterwards.
+__device__ __forceinline__ void discard_line(const void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(__cvta_generic_to_global(line)) : "memory");
 }
 
 __device__ __forceinline__ void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -24,6 +24,12 @@ struct Matrix {
     return moved;
   }
 
+  [[nodiscard]] __device__ Matrix plus_multiple(std::uint32_t count, std::uint32_t bytes) const {
+    Matrix moved = *this;
+    moved.address_field += count * (bytes >> 4);
+    return moved;
+  }
+
   [[nodiscard]] __device__ std::uint64_t descriptor() const {
     constexpr std::uint64_t kSwizzle128 = 1ULL << 62;
     constexpr std::uint64_t kEightRowsApart = (1024ULL >> 4) << 32;
