@@ -15,6 +15,8 @@ constexpr std::size_t kScratchGoal = std::size_t{500} << 20;
 constexpr int kNarrowBytesInFlight = 72 << 10;
 /// With more, marking Y costs what polling it saves.
 constexpr int kMaxPolledPairs = 128;
+/// L2 holds little of a larger one.
+constexpr int kMaxDiscardedSlabBytes = 48 << 20;
 constexpr int kCombineTaskBytes = 256 << 10;
 
 int operand_bytes(const SlotLayout& layout) { return layout.is_fp8() ? 1 : 2; }
@@ -80,38 +82,39 @@ int y_column_budget(const SlotLayout& layout, const CallShape& shape, std::size_
   const std::size_t columns = std::size_t{kPanelRows} * layout.gemms[kSecondGemm].panels;
   const std::size_t within_goal =
       (kScratchGoal - std::min(kScratchGoal, fixed_bytes)) / (2 * std::size_t{1} * max_rows(shape));
-  const std::size_t least = 2 * round_up<std::size_t>(ceil_div<std::size_t>(columns, kMaxSlabs), kRunColumns);
+  const std::size_t least = 2 * round_up<std::size_t>(ceil_div<std::size_t>(columns, kMaxSlabs), kPieceColumns);
   return static_cast<int>(std::min(columns, std::max({within_goal, 2 * h_channels(layout), least})));
 }
 
 int slab_columns(int columns, int budget, int wanted_slabs) {
-  const int wanted = round_up(ceil_div(columns, wanted_slabs), kRunColumns);
-  return budget >= columns ? wanted : std::min(wanted, budget / 2 / kRunColumns * kRunColumns);
+  const int wanted = round_up(ceil_div(columns, wanted_slabs), kPieceColumns);
+  return budget >= columns ? wanted : std::min(wanted, budget / 2 / kPieceColumns * kPieceColumns);
 }
 
 int span_of(const SlotLayout& layout, Gemm gemm, const Schedule& schedule, int row_tiles) {
   const std::int64_t tile_bytes =
-      std::int64_t{layout.gemms[gemm].blocks} * layout.block_bytes * (schedule.tile_rows / kPanelRows);
+      std::int64_t{layout.gemms[gemm].blocks} * layout.block_bytes * schedule.tile_rows / kPanelRows;
   const int wanted = static_cast<int>(ceil_div(std::int64_t{schedule.task_kib} << 10, tile_bytes));
   return ceil_div(row_tiles, ceil_div(row_tiles, wanted));
 }
 
 TaskList task_list(const SlotLayout& layout, const CallShape& shape, const Schedule& schedule, int slab, int teams) {
   const Geometry geometry = geometry_of(layout, schedule);
+  const int run_columns = geometry.run_pieces() * kPieceColumns;
   TaskList tasks{};
-  tasks.first_row_tiles = ceil_div(layout.gemms[kFirstGemm].panels, geometry.consumers);
+  tasks.first_row_tiles = ceil_div(layout.gemms[kFirstGemm].panels * kPanelRows, schedule.tile_rows);
   tasks.first_span = span_of(layout, kFirstGemm, schedule, tasks.first_row_tiles);
-  tasks.second_row_tiles = ceil_div(layout.gemms[kSecondGemm].panels, geometry.consumers);
+  tasks.second_row_tiles = ceil_div(layout.gemms[kSecondGemm].panels * kPanelRows, schedule.tile_rows);
   tasks.slab_row_tiles = std::min(slab / schedule.tile_rows, tasks.second_row_tiles);
   tasks.second_span = span_of(layout, kSecondGemm, schedule, tasks.slab_row_tiles);
   tasks.slabs = ceil_div(tasks.second_row_tiles, tasks.slab_row_tiles);
   tasks.slab_columns = tasks.slab_row_tiles * schedule.tile_rows;
-  tasks.slab_runs = Divisor::of(ceil_div(tasks.slab_columns, kRunColumns));
+  tasks.slab_runs = Divisor::of(ceil_div(tasks.slab_columns, run_columns));
   tasks.combine_items = shape.unreduced ? 0 : shape.tokens * tasks.slab_runs.value;
   const int team = geometry.team_for(schedule.tile_width);
-  const int item_bytes = 2 * kRunColumns * (shape.choices + 1);
+  const int item_bytes = 2 * run_columns * (shape.choices + 1);
   const int items = std::min(ceil_div(tasks.combine_items, teams), team * kCombineTaskBytes / item_bytes);
-  tasks.combine_span = round_up(std::max(items, 1), team * geometry.consumer_warps() * geometry.consumers);
+  tasks.combine_span = round_up(std::max(items, 1), team * geometry.consumer_warps());
   tasks.combine_lag = 2 * teams;
   tasks.complete();
   return tasks;
@@ -138,8 +141,8 @@ SharedLayout shared_layout(const SlotLayout& layout, const Schedule& schedule, i
   const int tile_bytes = local_tiles * static_cast<int>(sizeof(Tile));
   const int fixed = kControlBytes + staging_bytes + table_bytes + tile_bytes + 12 * local_pairs;
   shared.stages = std::min(kMaxStages, (shared.bytes - fixed) / (shared.stage_bytes + scale_bytes));
-  const int bytes_in_flight = geometry.is_wide() ? shared.bytes : kNarrowBytesInFlight / schedule.blocks_per_sm;
-  shared.stages_in_flight = std::min(shared.stages, std::max(2, bytes_in_flight / shared.stage_tokens));
+  const int weight_bytes = geometry.stage_blocks * layout.block_bytes * schedule.tile_rows / kPanelRows;
+  shared.stages_in_flight = std::clamp(kNarrowBytesInFlight / schedule.blocks_per_sm / weight_bytes, 2, shared.stages);
   shared.staging = kControlBytes + shared.stages * shared.stage_bytes;
   shared.token_scales = shared.staging + staging_bytes;
   shared.table = shared.token_scales + shared.stages * scale_bytes;
@@ -157,6 +160,7 @@ Arrangement arrange(const ExpertsSpec& spec, const SlotLayout& layout, const Cal
   result.team = result.geometry.team_for(schedule.tile_width);
   result.cut = {schedule.tile_width, result.team * result.geometry.width_step};
   result.blocks = round_up(sm_count * schedule.blocks_per_sm, result.team);
+  result.by_cell = schedule.tile_rows < kPanelRows;
   result.local_sort = !wide && shape.pairs() <= kMaxLocalPairs;
   result.max_tiles = max_tiles(shape, schedule.tile_width);
   result.max_rows = max_rows(shape);
@@ -176,6 +180,7 @@ Arrangement arrange(const ExpertsSpec& spec, const SlotLayout& layout, const Cal
   result.tasks = task_list(layout, shape, schedule, slab, result.blocks / result.team);
   result.tasks.kept_slabs = Divisor::of(budget >= columns ? result.tasks.slabs : budget / slab);
   result.polled = result.local_sort && !shape.unreduced && result.tasks.slabs == 1 && shape.pairs() <= kMaxPolledPairs;
+  result.discards = 2 * std::int64_t{shape.pairs()} * slab <= kMaxDiscardedSlabBytes;
   result.y_columns = shape.unreduced ? 0 : std::min(columns, result.tasks.kept_slabs.value * slab);
   result.scratch.bytes = result.scratch.y + 2 * static_cast<std::size_t>(result.max_rows) * result.y_columns;
   return result;

@@ -32,7 +32,7 @@ struct CallShape {
 /// Byte offsets in a block's shared memory. The ring of stages starts at kControlBytes.
 struct SharedLayout {
   int stages;
-  int stages_in_flight;  ///< of weights; more would only queue, and delay every other access
+  int stages_in_flight;  ///< of a narrow block's weights; more would only queue, and delay every other access
   int stage_bytes;
   int stage_tokens;  ///< within a stage, after the weights
   int atom_bytes;    ///< one atom of the widest tile
@@ -69,7 +69,9 @@ struct Arrangement {
   int blocks;
   int team;
   bool local_sort;
-  bool polled;  ///< see Sum
+  bool by_cell;
+  bool polled;  ///< with the next, see Sum
+  bool discards;
   bool staged;
   bool permuted;  ///< staged with a row for each pair, not each token
   int max_tiles;

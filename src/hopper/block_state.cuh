@@ -46,6 +46,22 @@ struct Task {
   [[nodiscard]] __device__ Gemm gemm() const { return range.kind == TaskKind::first_gemm ? kFirstGemm : kSecondGemm; }
 };
 
+/// The weights that one consumer takes of a row tile.
+struct PanelPart {
+  static constexpr int kBothCells = -1;
+
+  int panel;
+  int cell;
+
+  template <class C>
+  static __device__ PanelPart of(const Parameters& p, int row_tile, int consumer) {
+    if (!C::kWide && p.by_cell) return {row_tile >> 1, row_tile & 1};
+    return {row_tile * C::kConsumers + consumer, kBothCells};
+  }
+
+  [[nodiscard]] __device__ bool is_whole() const { return cell == kBothCells; }
+};
+
 inline constexpr int kQueueDepth = 4;
 
 struct QueueSlot {
@@ -60,7 +76,7 @@ struct Control {
   QueueSlot queue[kQueueDepth];
   float4 block_scales[kMaxStages][2];
   ptx::Barrier weights_landed[kMaxStages];
-  ptx::Barrier tokens_landed[kMaxStages];
+  ptx::Barrier tokens_landed[kMaxStages];  ///< wide blocks count tokens with the weights
   ptx::Barrier empty[kMaxStages];
   ptx::Barrier staging_full;
   ptx::Barrier staging_empty;
@@ -71,7 +87,7 @@ struct Control {
   template <class C>
   __device__ void init(int lane, int team) {
     if (lane < kMaxStages) {
-      weights_landed[lane].init(1);
+      weights_landed[lane].init(C::kWide ? 1 + 32 : 1);
       tokens_landed[lane].init(32);
       empty[lane].init(team * C::kConsumerWarps);
     }
@@ -146,11 +162,19 @@ struct RingCursor {
   }
 
   [[nodiscard]] __device__ ptx::Barrier& weights_landed() const { return control().weights_landed[stage]; }
-  [[nodiscard]] __device__ ptx::Barrier& tokens_landed() const { return control().tokens_landed[stage]; }
 
+  template <class C>
+  [[nodiscard]] __device__ ptx::Barrier& tokens_landed() const {
+    return C::kWide ? weights_landed() : control().tokens_landed[stage];
+  }
+
+  template <class C>
   __device__ void wait_until_full() const {
-    weights_landed().wait(parity);
-    tokens_landed().wait(parity);
+    if constexpr (C::kWide) {
+      weights_landed().wait(parity);
+    } else {
+      weights_landed().wait_with(tokens_landed<C>(), parity);
+    }
   }
 
   /// Returns at once in the first lap, where that stage never was.
@@ -164,9 +188,12 @@ struct RingCursor {
   /// Either block of a pair fills this stage in both, so both must hear that it is free.
   template <class C>
   __device__ void release(const Parameters& p) const {
-    if (!is_paired<C>(p)) return control().empty[stage].arrive_as_warp();
-    __syncwarp();
-    if (ptx::lane() < 2) ptx::arrive_in(ptx::lane(), control().empty[stage]);
+    if constexpr (C::kWide) {
+      __syncwarp();
+      ptx::arrive_in(ptx::lane(), control().empty[stage], ptx::lane() < p.team);
+    } else {
+      control().empty[stage].arrive_as_warp();
+    }
   }
 
   [[nodiscard]] __device__ std::byte* weights(const Parameters& p) const {

@@ -31,12 +31,12 @@ class Consumer {
   [[nodiscard]] __device__ int index() const { return C::kWide ? warp_ / 4 : 0; }
 
   __device__ __forceinline__ void gemm(const Task& task, int row_tile) {
-    const int panel = row_tile * C::kConsumers + index();
-    const bool present = !C::kWide || (panel < p_.layout.gemms[task.gemm()].panels && task.tile.rows > 0);
-    const Epilogue<C> epilogue(p_, task, panel);
+    const PanelPart part = PanelPart::of<C>(p_, row_tile, index());
+    const bool present = !C::kWide || (part.panel < p_.layout.gemms[task.gemm()].panels && task.tile.rows > 0);
+    const Epilogue<C> epilogue(p_, task, part);
     Accumulators<C> totals = {};
     if (present) {
-      multiply<C>(p_, task, index(), ring_, totals);
+      Multiplier<C>(p_, task, index(), part).run(ring_, totals);
     } else {
       skip_stages(p_.layout.gemms[task.gemm()].blocks);
       if (!C::kFp8) return;  // an FP8 group of h still needs its zeros
@@ -44,72 +44,65 @@ class Consumer {
 
     if (task.gemm() == kSecondGemm) return epilogue.store_y(totals);
     epilogue.activate(totals);
-    store_h(epilogue, task, panel, 0, totals[0]);
-    if (!p_.layout.gated) store_h(epilogue, task, panel, 1, totals[1]);
+    store_h(epilogue, task, part.panel, 0, totals);
+    if (!p_.layout.gated) store_h(epilogue, task, part.panel, 1, totals);
   }
 
-  __device__ __forceinline__ void store_h(const Epilogue<C>& epilogue, const Task& task, int panel, int cell,
-                                          const float* values) {
+  __device__ __forceinline__ void store_h(const Epilogue<C>& epilogue, const Task& task, int panel, int half,
+                                          Accumulators<C>& totals) {
     if constexpr (C::kWide && C::kFp8) {
       // An FP8 scale spans both warpgroups' channels. The finisher joins them, so neither waits for the other.
       control().staging_empty.wait(staging_parity_ ^= 1);
-      epilogue.store_h(values, staging_of(p_), index(), 0);
+      epilogue.store_h(totals, half, staging_of(p_), index(), 0);
       control().staging_full.arrive_as_warp();
     } else {
-      epilogue.store_h(values, p_.h().rows, p_.layout.first_channel(panel, cell) / codec::kCellRows,
-                       task.tile.first_row);
+      const int atom = p_.layout.first_channel(panel, half) / codec::kCellRows;
+      epilogue.store_h(totals, half, p_.h().rows, atom, task.tile.first_row);
     }
   }
 
   __device__ void skip_stages(int blocks) {
     for (; blocks > 0; blocks -= C::kStageBlocks, ring_.advance(p_)) {
-      ring_.wait_until_full();
+      ring_.wait_until_full<C>();
       ring_.release<C>(p_);
     }
   }
 
-  /// An item past the task's end is a run past the row's.
-  [[nodiscard]] __device__ Run run_of(const TaskRange& range, int item) const {
-    const int token = min(item, range.end - 1) / p_.tasks.slab_runs;
-    const int column = (item - token * p_.tasks.slab_runs.value) * kRunColumns;
-    return {token, item < range.end ? range.slab * p_.tasks.slab_columns + column : p_.sum.hidden,
-            p_.tasks.y_column(range.slab) + column,
-            plan_of<C>(p_).targets[token * p_.sum.per_token + min(ptx::lane(), p_.sum.per_token - 1)]};
+  [[nodiscard]] __device__ Target target_of(int item) const {
+    if (ptx::lane() >= p_.sum.per_token) return {-1, 0.0F};
+    return plan_of<C>(p_).targets[item / p_.tasks.slab_runs * p_.sum.per_token + ptx::lane()];
   }
 
-  /// Each warp fetches its next targets while it sums the present ones.
+  /// Each warp fetches its next targets beside the present rows.
   __device__ __forceinline__ void combine(const TaskRange& range) const {
-    constexpr int kRuns = C::kConsumers;
-    if (range.begin == range.end) return;
-    Run next[kRuns];
-#pragma unroll
-    for (int i = 0; i < kRuns; ++i) next[i] = run_of(range, range.begin + kRuns * warp_ + i);
+    constexpr int kPieces = C::kGeometry.run_pieces();
+    int item = range.begin + warp_;
+    if (item >= range.end) return;
+    const int first_column = range.slab * p_.tasks.slab_columns;
+    const int columns = min(p_.tasks.slab_columns, p_.sum.hidden - first_column);
+    const int first_y_column = p_.tasks.y_column(range.slab);
+    Target next = target_of(item);
 #pragma unroll 1
-    for (int item = range.begin + kRuns * warp_; item < range.end;) {
-      item += kRuns * C::kConsumerWarps;
-      Run runs[kRuns];
-#pragma unroll
-      for (int i = 0; i < kRuns; ++i) {
-        runs[i] = next[i];
-        if (p_.sum.unit_gates) runs[i].own.gate = 1.0F;
-        if (item < range.end) next[i] = run_of(range, item + i);
-      }
-      sum_runs<!C::kWide>(p_.sum, runs);
-      if constexpr (C::kWide) discard(runs);
-    }
+    do {
+      const int token = item / p_.tasks.slab_runs;
+      const int offset = (item - token * p_.tasks.slab_runs.value) * kPieces * kPieceColumns;
+      const Run run{token, first_column + offset, first_y_column + offset, columns - offset, next};
+      item += C::kConsumerWarps;
+      RunSum<kPieces, !C::kWide>(p_.sum, run).run([&] { next = target_of(min(item, range.end - 1)); });
+      if (C::kWide && p_.sum.discards) discard<kPieces>(run);
+    } while (item < range.end);
   }
 
   /// Y is dead once summed, so what L2 still holds of it need never reach memory.
-  template <int kRuns>
-  __device__ __forceinline__ void discard(const Run (&runs)[kRuns]) const {
+  template <int kPieces>
+  __device__ __forceinline__ void discard(const Run& run) const {
     constexpr int kLineColumns = 64;
     __syncwarp();
+    if (run.own.row < 0) return;
+    const std::byte* const start = p_.sum.y.row(run.own.row) + 2 * run.y_column;
 #pragma unroll
-    for (int i = 0; i < kRuns * kRunColumns; i += kLineColumns) {
-      const Run& run = runs[i / kRunColumns];
-      if (run.own.row >= 0 && run.column + i % kRunColumns < p_.sum.hidden) {
-        ptx::discard_line(p_.sum.y.row(run.own.row) + 2 * (run.y_column + i % kRunColumns));
-      }
+    for (int column = 0; column < kPieces * kPieceColumns; column += kLineColumns) {
+      if (column < run.columns) ptx::discard_line(start + 2 * column);
     }
   }
 

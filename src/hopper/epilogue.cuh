@@ -13,7 +13,7 @@ class Epilogue {
  public:
   /// Made before the main loop, which then hides these loads. Each lane fetches one value and shuffles share them,
   /// because the loop has no registers to spare. A panel past the last yields zeros.
-  __device__ Epilogue(const Parameters& p, const Task& task, int panel) : p_(p), task_(task), panel_(panel) {
+  __device__ Epilogue(const Parameters& p, const Task& task, PanelPart part) : p_(p), task_(task), part_(part) {
     const auto own = [&](const float* values, float absent) {
       return values != nullptr ? values[threadIdx.x % codec::kWarpgroup] : absent;
     };
@@ -25,7 +25,7 @@ class Epilogue {
   /// Y goes straight to global memory: a thread holds four neighbouring channels of each of its tokens.
   __device__ __forceinline__ void store_y(Accumulators<C>& totals) const {
     scale_and_bias(totals, kDown, kDown);
-    const int channel = panel_ * codec::kPanelRows + 4 * Part::first_quad();
+    const int channel = part_.panel * codec::kPanelRows + 4 * Part::first_quad();
     std::byte* target = p_.sum.y.row(task_.tile.first_row + first_token()) +
                         2 * (channel - task_.range.slab * p_.tasks.slab_columns + p_.tasks.y_column(task_.range.slab));
     if (p_.sum.fp16) {
@@ -35,7 +35,7 @@ class Epilogue {
     }
   }
 
-  /// Leaves h in cell 0, or in both cells if the expert is not gated.
+  /// Leaves h in each cell's first half, or in both halves if the expert is not gated.
   __device__ __forceinline__ void activate(Accumulators<C>& totals) const {
     if (p_.sum.unit_gates) apply_gates(totals);
     scale_and_bias(totals, p_.layout.gated ? kGate : kUp, kUp);
@@ -44,26 +44,36 @@ class Epilogue {
     if (p_.activation != ActivationKind::silu || !p_.layout.gated) return activate_in_runs(totals, parameters);
     Part::for_each(task_.tile.rows, [&](Quad quad) {
 #pragma unroll
-      for (int j = quad.index; j < quad.index + 4; j += 2) {
-        totals[0][j] = gate_factor(ActivationKind::silu, totals[0][j], parameters) *
-                       up_factor(ActivationKind::silu, totals[1][j], parameters);
+      for (int row = 0; row < 4; row += 2) {
+        float& gate = Part::value(totals, quad, row);
+        gate = gate_factor(ActivationKind::silu, gate, parameters) *
+               up_factor(ActivationKind::silu, Part::value(totals, quad, row + 1), parameters);
       }
     });
   }
 
-  /// Writes one cell of h as `atom` of the rows from `first_row`, which is a multiple of 8.
-  __device__ __forceinline__ void store_h(const float* values, const AtomRows& rows, int atom, int first_row) const {
+  /// Writes one half of the cells as `atom` of the rows from `first_row`, which is a multiple of 8. So may the rows
+  /// be: those past the tile's last are padding.
+  __device__ __forceinline__ void store_h(Accumulators<C>& totals, int half, const AtomRows& rows, int atom,
+                                          int first_row) const {
     float limit = INFINITY;
     if (C::Codec::kSaturates && p_.static_scales) limit = kE4m3Max * header(offsetof(SlotHeader, h_scale));
     const int token = first_token();
     const int first_quad = ptx::not_hoisted(Part::first_quad());
     std::byte* const first = rows.atom(atom) + (first_row + token) * codec::kAtomBytes + first_quad % 4 * 4;
     Part::for_each(task_.tile.rows, [&](Quad quad) {
-      const auto value = [&](int i) { return C::Codec::kSaturates ? clip(values[i], limit) : values[i]; };
+      const auto value = [&](int cell) {
+        const float exact = Part::value(totals, quad, 2 * cell + half);
+        return C::Codec::kSaturates ? clip(exact, limit) : exact;
+      };
+      if (!C::kTransposed && quad.token / 8 * 8 >= task_.tile.rows) return;
       const int piece = codec::swizzled(token + quad.token % 8, first_quad / 4 + quad.quad / 4);
-      if (token + quad.token < task_.tile.rows) {
-        *reinterpret_cast<std::uint32_t*>(first + 16 * piece + quad.token * codec::kAtomBytes + quad.quad % 4 * 4) =
-            round_pair(value(quad.index), value(quad.index + 2), C::Codec::kOperand == DType::fp16);
+      std::byte* const place = first + 16 * piece + quad.token * codec::kAtomBytes + quad.quad % 4 * 4;
+      const std::uint32_t bits = round_pair(value(0), value(1), C::Codec::kOperand == DType::fp16);
+      if (part_.is_whole()) {
+        *reinterpret_cast<std::uint32_t*>(place) = bits;
+      } else {
+        reinterpret_cast<std::uint16_t*>(place)[part_.cell] = static_cast<std::uint16_t>(bits >> (16 * part_.cell));
       }
     });
   }
@@ -93,13 +103,24 @@ class Epilogue {
   /// A float for each of the panel's rows, or null.
   [[nodiscard]] __device__ const float* row_values(std::size_t MatrixLayout::* part) const {
     const MatrixLayout& matrix = p_.layout.gemms[task_.gemm()];
-    if (matrix.*part == 0 || panel_ >= matrix.panels) return nullptr;
-    return reinterpret_cast<const float*>(task_.slot + matrix.*part) + panel_ * codec::kPanelRows;
+    if (matrix.*part == 0 || part_.panel >= matrix.panels) return nullptr;
+    return reinterpret_cast<const float*>(task_.slot + matrix.*part) + part_.panel * codec::kPanelRows;
   }
 
   __device__ __forceinline__ void scale_and_bias(Accumulators<C>& totals, Projection first, Projection second) const {
     constexpr bool kUnscaled = !C::Codec::kInRegisters && (!C::kFp8 || C::Codec::kBlockScales);
     if (kUnscaled && p_.layout.gemms[kFirstGemm].biases == 0) return;
+    const auto of_tensor = [&](Projection projection) {
+      return header(offsetof(SlotHeader, tensor_scale) + sizeof(float) * projection) * C::Codec::kOutputScale;
+    };
+    const float half_scales[2] = {of_tensor(first), of_tensor(second)};
+    if (C::kTransposed && (p_.layout.gemms[kFirstGemm].biases | p_.layout.gemms[kFirstGemm].row_scales) == 0) {
+      return Part::for_each(task_.tile.rows, [&](Quad quad) {
+#pragma unroll
+        for (int row = 0; row < 4; ++row)
+          Part::value(totals, quad, row) = fmaf(Part::value(totals, quad, row), half_scales[row % 2], 0.0F);
+      });
+    }
     constexpr int kRows = C::kTransposed ? 32 : 4;
     float scales[kRows];
     float biases[kRows];
@@ -120,12 +141,8 @@ class Epilogue {
         biases[row] = __shfl_sync(ptx::kWholeWarp, bias_, row, 4);
       }
     }
-    const auto of_tensor = [&](Projection projection) {
-      return header(offsetof(SlotHeader, tensor_scale) + sizeof(float) * projection) * C::Codec::kOutputScale;
-    };
-    const float cell_scales[2] = {of_tensor(first), of_tensor(second)};
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) scales[i] *= cell_scales[i / 2 % 2];
+    for (int i = 0; i < kRows; ++i) scales[i] *= half_scales[i % 2];
     Part::for_each(task_.tile.rows, [&](Quad quad) {
 #pragma unroll
       for (int row = 0; row < 4; ++row) {
@@ -160,9 +177,10 @@ class Epilogue {
     }
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      run[0][i] =
-          gate_factor(kind, run[0][i], parameters) * (p_.layout.gated ? up_factor(kind, run[1][i], parameters) : 1.0F);
-      run[1][i] = gate_factor(kind, run[1][i], parameters);
+      float& first = run[i % 2][i / 4 * 4 + i / 2 % 2];
+      float& second = run[i % 2][i / 4 * 4 + i / 2 % 2 + 2];
+      first = gate_factor(kind, first, parameters) * (p_.layout.gated ? up_factor(kind, second, parameters) : 1.0F);
+      second = gate_factor(kind, second, parameters);
     }
   }
 
@@ -180,8 +198,10 @@ class Epilogue {
       std::byte* place = target + std::uint64_t{stride} * quad.token + 8 * quad.quad;
       if constexpr (C::kWide) {
         *reinterpret_cast<Bits*>(place) = bits;
-      } else {
+      } else if (part_.is_whole()) {
         ptx::store_relaxed(place, bits);  // the sum may be polling it
+      } else {
+        ptx::store_relaxed(place + 4 * part_.cell, part_.cell == 0 ? bits.x : bits.y);
       }
     };
     Part::for_each_two(task_.tile.rows, [&](Quad even, Quad odd) {
@@ -198,7 +218,7 @@ class Epilogue {
 
   const Parameters& p_;
   const Task& task_;
-  const int panel_;
+  const PanelPart part_;
   float header_;
   float row_scale_;
   float bias_;

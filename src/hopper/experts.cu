@@ -62,8 +62,15 @@ Sum sum_of(const ExpertsCall& call, const Arrangement& arrangement, int per_toke
     y.data += call.first_row * y.stride;
   }
   const DType dtype = call.out ? call.out->dtype : call.unreduced->rows.dtype;
-  return {y,         rows_of(call.out),    rows_of(call.addend),     call.spec.hidden,
-          per_token, dtype == DType::fp16, call.spec.gates_on_input, arrangement.polled};
+  return {y,
+          rows_of(call.out),
+          rows_of(call.addend),
+          call.spec.hidden,
+          per_token,
+          dtype == DType::fp16,
+          call.spec.gates_on_input,
+          arrangement.polled,
+          arrangement.discards};
 }
 
 int scale_shift(InputFormat format) {
@@ -124,6 +131,7 @@ Parameters parameters_of(const ExpertsCall& call, const SlotLayout& layout, cons
                .tasks = arrangement.tasks,
                .cut = arrangement.cut,
                .team = arrangement.team,
+               .by_cell = arrangement.by_cell,
                .choices = choices_of(call, shape),
                .sum = sum_of(call, arrangement, shape.choices),
                .slots = static_cast<const std::byte*>(call.storage.data),
@@ -159,10 +167,11 @@ __global__ __launch_bounds__(32 * kFinalizeWarps) void finalize_rows(const __gri
   if (token >= tokens) return;
   const int choice = min(ptx::lane(), sum.per_token - 1);
   const std::int64_t row = index.integer(token, choice);
-  const Target target{row >= 0 && row < rows ? static_cast<int>(row) : -1, gates.real(token, choice)};
-  const int column = static_cast<int>(blockIdx.y) * kRunColumns;
-  Run runs[] = {{token, column, column, target}};
-  sum_runs(sum, runs);
+  const bool present = ptx::lane() < sum.per_token && row >= 0 && row < rows;
+  const Target target{present ? static_cast<int>(row) : -1, gates.real(token, choice)};
+  const int column = static_cast<int>(blockIdx.y) * kPieceColumns;
+  const Run run{token, column, column, sum.hidden - column, target};
+  RunSum<1, false>(sum, run).run([] {});
 }
 
 }  // namespace
@@ -200,7 +209,7 @@ void finalize(const Unreduced& parts, const Tensor& out, const Launch& launch) {
   const int hidden = static_cast<int>(out.shape[1]);
   const Sum sum{rows_of(parts.rows),      rows_of(out), {}, hidden, static_cast<int>(parts.index.shape[1]),
                 out.dtype == DType::fp16, false};
-  const Grid grid{dim3(ceil_div(tokens, kFinalizeWarps), ceil_div(hidden, kRunColumns)), dim3(32 * kFinalizeWarps)};
+  const Grid grid{dim3(ceil_div(tokens, kFinalizeWarps), ceil_div(hidden, kPieceColumns)), dim3(32 * kFinalizeWarps)};
   launch_kernel(finalize_rows, grid, launch, sum, Strided::of(parts.index), Strided::of(parts.gates), tokens,
                 static_cast<int>(parts.rows.shape[0]));
 }

@@ -12,12 +12,27 @@ __device__ __forceinline__ void quantize_staging(const Parameters& p, const Tile
   const ScaleRule rule = p.scale_rule(kSecondGemm);
   const AtomRows staging = staging_of(p);
   const int part = ptx::lane() % kGroupLanes;
+  constexpr int kPassRows = 32 / kGroupLanes;
+  constexpr int kPasses = 2;  // side by side, since each is a chain of latencies
+  static_assert(kPasses * kPassRows == limits::kRowAlignment);
 #pragma unroll 1
-  for (int base = 0; base < tile.rows; base += 32 / kGroupLanes) {
-    const int row = base + ptx::lane() / kGroupLanes;
-    const Fp8Piece result =
-        quantize_piece(*staging.piece(row, 2 * part), *staging.piece(row, 2 * part + 1), false, rule);
-    if (row < tile.rows) p.h().store(tile.first_row + row, group * kGroupLanes + part, result);
+  for (int base = 0; base < tile.rows; base += kPasses * kPassRows) {
+    const int first_row = base + ptx::lane() / kGroupLanes;
+    Sixteen values[kPasses];
+    float largest[kPasses];
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const int row = first_row + i * kPassRows;
+      values[i] = {*staging.piece(row, 2 * part), *staging.piece(row, 2 * part + 1)};
+    }
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) largest[i] = group_max(values[i].largest<DType::bf16>());
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      // Rows up to the next multiple of 8 are padding that belongs to this tile.
+      p.h().store(tile.first_row + first_row + i * kPassRows, group * kGroupLanes + part,
+                  values[i].encode<DType::bf16>(largest[i], rule));
+    }
   }
 }
 

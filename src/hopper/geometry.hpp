@@ -21,8 +21,8 @@ struct Geometry {
   static constexpr Geometry of(bool wide, DType operand, bool in_registers, int depth) {
     const bool fp8 = operand == DType::e4m3;
     if (wide && fp8 && !in_registers) return {2, 2, 1, 64, 128, 1, true};
-    if (wide) return {2, 2, 1, 16, fp8 ? 128 : (in_registers ? 160 : 192)};
-    if (in_registers) return {1, 2, 256 / depth, 8, fp8 ? 16 : 32, 2, false, !fp8};
+    if (wide) return {2, 2, 1, 16, fp8 ? 96 : (in_registers ? (depth > 64 ? 128 : 160) : 192)};
+    if (in_registers) return {1, 2, 256 / depth, 8, 16, 2, false, !fp8};
     return {1, fp8 ? 4 : 2, 2, 8, 16};
   }
 
@@ -30,6 +30,9 @@ struct Geometry {
   [[nodiscard]] constexpr int consumer_warps() const { return 4 * consumers; }
   /// Consumers, loaders, the scheduler and the finisher.
   [[nodiscard]] constexpr int threads() const { return 32 * (consumer_warps() + loaders + 2); }
+
+  /// Loads that a warp of the weighted sum has in flight for each choice.
+  [[nodiscard]] constexpr int run_pieces() const { return consumers; }
 
   /// A tile that is too wide for one block goes to a pair, which then reads its weights from L2 once for both.
   [[nodiscard]] constexpr int team_for(int tile_width) const { return tile_width > max_width ? 2 : 1; }
@@ -39,7 +42,7 @@ struct Geometry {
 };
 
 /// Output columns that a warp sums with one load for each choice.
-inline constexpr int kRunColumns = 256;
+inline constexpr int kPieceColumns = 256;
 inline constexpr int kMaxStages = 10;
 inline constexpr int kMaxSlabs = 32;
 /// Up to this many (token, choice) pairs, every narrow block sorts them itself and a call is one launch.

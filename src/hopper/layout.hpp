@@ -9,7 +9,7 @@
 
 namespace moesaic::hopper {
 
-/// Bytes that hold the two cells' scales of an FP8 block; a bulk copy moves no fewer.
+/// Bytes that hold the two halves' scales of an FP8 block; a bulk copy moves no fewer.
 inline constexpr int kBlockScaleBytes = 16;
 
 /// One GEMM's weights within a slot. Offsets count bytes from the slot's start, and are 0 for an absent part.
@@ -41,11 +41,12 @@ struct SlotLayout {
 
   [[nodiscard]] MOESAIC_SHARED bool is_fp8() const { return operand == DType::e4m3; }
 
-  /// The first of the 64 channels of h that a cell of the first GEMM holds. Gated, its two cells are gate and up of the
-  /// same channels. Otherwise the same cells of neighbouring panels fill a group of channels that shares an FP8 scale.
-  [[nodiscard]] MOESAIC_SHARED int first_channel(int panel, int cell) const {
+  /// The first of the 64 channels of h that one half of a panel's rows hold, in the first GEMM. Gated, the halves are
+  /// gate and up of the same channels. Otherwise the same halves of neighbouring panels fill a group of channels that
+  /// shares an FP8 scale.
+  [[nodiscard]] MOESAIC_SHARED int first_channel(int panel, int half) const {
     if (gated) return codec::kCellRows * panel;
-    return codec::kCellRows * (is_fp8() ? panel / 2 * 4 + cell * 2 + panel % 2 : panel * 2 + cell);
+    return codec::kCellRows * (is_fp8() ? panel / 2 * 4 + half * 2 + panel % 2 : panel * 2 + half);
   }
 };
 
@@ -57,8 +58,8 @@ struct SourceRow {
 /// Rows are dealt out so that each thread accumulates neighbouring channels and stores them together.
 MOESAIC_SHARED SourceRow source_row(const SlotLayout& layout, Gemm gemm, int panel, int row) {
   if (gemm == kSecondGemm) return {kDown, codec::kPanelRows * panel + row};
-  const int cell = row / 2 % 2;
-  return {layout.gated && cell == 0 ? kGate : kUp, layout.first_channel(panel, cell) + row / 4 * 2 + row % 2};
+  const int half = row % 2;
+  return {layout.gated && half == 0 ? kGate : kUp, layout.first_channel(panel, half) + row / 2};
 }
 
 }  // namespace moesaic::hopper

@@ -86,7 +86,7 @@ class Loader {
       for (int block = 0; C::kFp8 && block < blocks; ++block) {
         gather_scales(tokens, rows, first_block + block, ring_.token_scales<C>(p_, block));
       }
-      ring_.tokens_landed().arrive_after_copies();
+      ring_.tokens_landed<C>().arrive_after_copies();
     });
   }
 
@@ -126,15 +126,15 @@ class Loader {
     for_own_stages(task, [&](int first_block, int blocks) {
       if (lane < blocks * C::kBlockAtoms && atom_bytes > 0) {
         const int atom = first_block * C::kBlockAtoms + lane;
-        ring_.tokens_landed().arrive_expecting(atom_bytes + scale_bytes);
+        ring_.tokens_landed<C>().arrive_expecting(atom_bytes + scale_bytes);
         ptx::copy_bulk(ring_.tokens(p_).atom(lane), source.rows.atom(atom) + first_row * codec::kAtomBytes, atom_bytes,
-                       ring_.tokens_landed(), policy);
+                       ring_.tokens_landed<C>(), policy);
         if constexpr (C::kFp8) {
           ptx::copy_bulk(ring_.token_scales<C>(p_, lane), &source.scale(first_row, atom), scale_bytes,
-                         ring_.tokens_landed(), policy);
+                         ring_.tokens_landed<C>(), policy);
         }
       } else {
-        ring_.tokens_landed().arrive();
+        ring_.tokens_landed<C>().arrive();
       }
       __syncwarp();
     });
@@ -159,24 +159,25 @@ class Loader {
       const int piece = 2 * ((first_block + block) * kGroupLanes + part);
       for (int base = 0; base < rows; base += kPasses * kPassRows) {
         const int first_row = base + ptx::lane() / kGroupLanes / C::kStageBlocks;
-        uint4 values[kPasses][2] = {};
+        Sixteen values[kPasses] = {};
 #pragma unroll
         for (int pass = 0; pass < kPasses && base + pass * kPassRows < rows; ++pass) {
           const int row = min(first_row + pass * kPassRows, rows - 1);
           const uint4* low = source(row, piece);
           const uint4* high = source(row, piece + 1);
-          if (piece < pieces) values[pass][0] = __ldcg(low), values[pass][1] = __ldcg(high);
+          if (piece < pieces) values[pass] = {__ldcg(low), __ldcg(high)};
         }
 #pragma unroll
         for (int pass = 0; pass < kPasses && base + pass * kPassRows < rows; ++pass) {
           const int row = first_row + pass * kPassRows;
-          const Fp8Piece result = quantize_piece(values[pass][0], values[pass][1], fp16, rule);
+          const Fp8Piece result =
+              fp16 ? values[pass].quantize<DType::fp16>(rule) : values[pass].quantize<DType::bf16>(rule);
           *ring_.tokens(p_).piece(row, block * kGroupLanes + part) = result.codes;
           if (part == 0) ring_.token_scales<C>(p_, block)[row] = result.scale;
         }
       }
       ptx::fence_shared_proxy();
-      ring_.tokens_landed().arrive();
+      ring_.tokens_landed<C>().arrive();
     });
   }
 

@@ -101,10 +101,10 @@ class PanelTransfer {
     for (int i = worker; i < groups * codec::kQuads; i += workers) {
       move_quad_scales(data + Codec::kDataBytes, block, i / groups, i % groups);
     }
-    for (int cell = worker; Codec::kBlockScales && cell < 2; cell += workers) {
-      const Row plain = plain_row(codec::panel_row(0, cell, 0));
+    for (int half = worker; Codec::kBlockScales && half < 2; half += workers) {
+      const Row plain = plain_row(codec::panel_row(0, 0, half));
       auto* scales = reinterpret_cast<float*>(slot() + matrix_.block_scales + index * kBlockScaleBytes);
-      move_float(scales[cell], plain.scale, plain.row / codec::kPanelRows, block);
+      move_float(scales[half], plain.scale, plain.row / codec::kPanelRows, block);
     }
   }
 

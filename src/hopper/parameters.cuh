@@ -48,6 +48,7 @@ struct Sum {
   /// The first GEMM's tasks mark Y as unwritten, and the sum waits for its values in place of a count. That saves the
   /// call's last step a fence and a round trip.
   bool polled = false;
+  bool discards = false;  ///< L2 may still hold a slab when it has been summed
 };
 
 /// Top-k within the kernel, which saves a few tokens a launch.
@@ -65,7 +66,8 @@ struct Parameters {
   SharedLayout shared;
   TaskList tasks;
   TileCut cut;
-  int team;  ///< blocks that share each task, as a cluster: 1 or 2
+  int team;      ///< blocks that share each task, as a cluster: 1 or 2
+  bool by_cell;  ///< a row tile is one cell
   Choices choices;
   Sum sum;
   UnreducedTargets unreduced;

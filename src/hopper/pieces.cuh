@@ -52,14 +52,10 @@ struct Fp8Piece {
   float scale;
 };
 
-/// Every path quantises through this one function, so that the path never shows in the bits. The whole warp calls it.
-__device__ __forceinline__ Fp8Piece quantize_piece(const float (&values)[16], ScaleRule rule) {
-  float largest[4] = {};
-#pragma unroll
-  for (int i = 0; i < 16; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(values[i]));
-  const float dynamic = activation_scale(group_max(fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]))),
-                                         rule.power_of_two);
-  const float scale = rule.fixed != 0.0F ? rule.fixed : dynamic;
+/// Every path quantises through this one function, so that the path never shows in the bits. The whole warp calls it,
+/// each lane with the `largest` magnitude in its group.
+__device__ __forceinline__ Fp8Piece encode_piece(const float (&values)[16], float largest, ScaleRule rule) {
+  const float scale = rule.fixed != 0.0F ? rule.fixed : activation_scale(largest, rule.power_of_two);
   float inverse;
   asm("rcp.approx.f32 %0, %1;" : "=f"(inverse) : "f"(scale));
   const auto word = [&](int first) {
@@ -71,17 +67,41 @@ __device__ __forceinline__ Fp8Piece quantize_piece(const float (&values)[16], Sc
   return {{word(0), word(4), word(8), word(12)}, scale};
 }
 
-__device__ __forceinline__ Fp8Piece quantize_piece(uint4 low, uint4 high, bool fp16, ScaleRule rule) {
-  float values[16];
-  if (fp16) {
-    widen_piece(low, true, values);
-    widen_piece(high, true, values + 8);
-  } else {
-    widen_piece(low, false, values);
-    widen_piece(high, false, values + 8);
-  }
-  return quantize_piece(values, rule);
+__device__ __forceinline__ Fp8Piece quantize_piece(const float (&values)[16], ScaleRule rule) {
+  float largest[4] = {};
+#pragma unroll
+  for (int i = 0; i < 16; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(values[i]));
+  return encode_piece(values, group_max(fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]))), rule);
 }
+
+/// Sixteen 16-bit values, in two steps that a caller can interleave for several rows.
+struct Sixteen {
+  uint4 low;
+  uint4 high;
+
+  template <DType kType>
+  [[nodiscard]] __device__ __forceinline__ float largest() const {
+    const auto of_two = [](std::uint32_t a, std::uint32_t b) {
+      return __hmax2(__habs2(codec::as_pair<kType>(a)), __habs2(codec::as_pair<kType>(b)));
+    };
+    const auto pair = __hmax2(__hmax2(of_two(low.x, low.y), of_two(low.z, low.w)),
+                              __hmax2(of_two(high.x, high.y), of_two(high.z, high.w)));
+    return fmaxf(fmaxf(__low2float(pair), __high2float(pair)), 0.0F);
+  }
+
+  template <DType kType>
+  [[nodiscard]] __device__ __forceinline__ Fp8Piece encode(float largest_in_group, ScaleRule rule) const {
+    float values[16];
+    widen_piece(low, kType == DType::fp16, values);
+    widen_piece(high, kType == DType::fp16, values + 8);
+    return encode_piece(values, largest_in_group, rule);
+  }
+
+  template <DType kType>
+  [[nodiscard]] __device__ __forceinline__ Fp8Piece quantize(ScaleRule rule) const {
+    return encode<kType>(group_max(largest<kType>()), rule);
+  }
+};
 
 /// Rows as wgmma reads them: [atom][row][128 swizzled bytes]. h lies in global memory this way too, so that a tile of
 /// it is one bulk copy.

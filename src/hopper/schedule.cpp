@@ -18,7 +18,8 @@ double rows_per_expert(const Workload& workload) {
 }  // namespace
 
 bool is_supported(const Schedule& schedule, const ExpertsSpec& spec) {
-  if (schedule.tile_rows != kNarrowRows && schedule.tile_rows != kWideRows) return false;
+  if (schedule.tile_rows != codec::kCellRows && schedule.tile_rows != kNarrowRows && schedule.tile_rows != kWideRows)
+    return false;
   const SlotLayout layout = SlotLayout::of(spec);
   const Geometry geometry = geometry_of(layout, schedule);
   const int team = geometry.team_for(schedule.tile_width);
@@ -35,7 +36,7 @@ Schedule default_schedule(const Workload& workload) {
   const double busy = std::min<double>(workload.tokens, 1.5 * mean + 2 * std::sqrt(mean));
   if (busy <= 16) {
     return {kNarrowRows, busy <= 8 ? 8 : 16, layout.in_registers && workload.tokens > 1 ? 2 : 1,
-            workload.tokens > 8 ? 48 : 24, 1};
+            workload.tokens > 1 ? 96 : 1, 1};
   }
   Schedule schedule{kWideRows, 0, 1, 128, workload.tokens > 4096 ? 4 : 1};
   schedule.tile_width = geometry_of(layout, schedule).max_width;
@@ -61,18 +62,21 @@ std::vector<Schedule> candidate_schedules(const Workload& workload) {
   const double mean = rows_per_expert(workload);
   const Schedule wide{kWideRows, geometry_of(SlotLayout::of(workload.spec), {kWideRows}).max_width, 1, 128, 1};
   if (first.tile_rows == kWideRows) {
-    if (mean >= 100) vary(&Schedule::tile_width, {wide.tile_width, 2 * wide.tile_width});
-    if (mean < 100) vary(&Schedule::tile_width, {64});
-    vary(&Schedule::task_kib, {1, 512});
-    vary(&Schedule::slabs, {1, 4, 32});
-    if (mean <= 32) {
+    if (mean >= 200) vary(&Schedule::tile_width, {wide.tile_width, 2 * wide.tile_width});
+    if (mean < 40) vary(&Schedule::tile_width, {64});
+    if (mean > 100) vary(&Schedule::tile_width, {128});
+    vary(&Schedule::task_kib, {1, 320});
+    if (workload.spec.intermediate < 4096) vary(&Schedule::slabs, {1, 2, 4, 8});
+  } else {
+    for (const int rows : {64, 128}) {
       for (const int blocks : {1, 2}) {
-        for (const int width : {16, 32}) add({kNarrowRows, width, blocks, 96, 1});
+        for (const int kib : {1, 40, 96}) {
+          if (workload.spec.intermediate > 1024 && kib > 1) continue;
+          if (workload.tokens > 8 && rows == 64) continue;
+          add({rows, first.tile_width, blocks, kib, 1});
+        }
       }
     }
-  } else {
-    vary(&Schedule::blocks_per_sm, {1, 2});
-    vary(&Schedule::task_kib, {1, 96, 192});
     if (workload.tokens > 8) vary(&Schedule::tile_width, {8, 16});
     if (workload.tokens > 8) add({kWideRows, 64, 1, 96, 1});
   }

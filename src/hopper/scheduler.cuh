@@ -1,7 +1,7 @@
 #pragma once
 
 #include "hopper/block_state.cuh"
-#include "hopper/ptx/copy.cuh"
+#include "hopper/weight_stream.cuh"
 
 /// The scheduler warp claims tasks and streams their weights. Weights depend on nothing, so it runs ahead of the rest.
 namespace moesaic::hopper {
@@ -24,7 +24,7 @@ __device__ __forceinline__ std::uint32_t share_ticket(std::uint32_t ticket, std:
   if (ptx::lane() == 0) mailbox.arrive_expecting(sizeof(ticket));
   mailbox.wait(turn & 1);
   ticket = ptx::uniform(control().ticket);
-  if (ptx::lane() == 0) ptx::arrive_in(0, mailbox);
+  ptx::arrive_in(0, mailbox, ptx::lane() == 0);
   return ticket;
 }
 
@@ -38,42 +38,6 @@ __device__ __forceinline__ void take_half(Task& task) {
     task.range.end = first ? middle : task.range.end;
   } else {
     task.tile = task.tile.half(first, C::kGeometry.width_step);
-  }
-}
-
-/// Lane i fetches panel i. In a pair, block i does, for both.
-template <class C>
-__device__ void stream_weights(const Parameters& p, const Task& task, RingCursor& ring) {
-  const MatrixLayout& matrix = p.layout.gemms[task.gemm()];
-  const std::uint64_t policy = ptx::cache_policy(task.tile.alone != 0);
-  const int lane = ptx::lane();
-  const int block_bytes = p.layout.block_bytes;
-  for (int row_tile = task.range.begin; row_tile < task.range.end; ++row_tile) {
-    const int panels = min(C::kConsumers, matrix.panels - row_tile * C::kConsumers);
-    const std::size_t first = static_cast<std::size_t>(row_tile * C::kConsumers + lane) * matrix.blocks;
-    for (int block = 0; block < matrix.blocks; block += C::kStageBlocks, ring.advance(p)) {
-      const int blocks = min(C::kStageBlocks, matrix.blocks - block);
-      ptx::Barrier& landed = ring.weights_landed();
-      ring.wait_for_earlier_weights(p);
-      ring.wait_until_empty();
-      if (lane == 0)
-        landed.arrive_expecting(panels * blocks * (block_bytes + (C::Codec::kBlockScales ? kBlockScaleBytes : 0)));
-      if (lane < panels) {
-        std::byte* target = ring.weights(p) + lane * C::kStageBlocks * block_bytes;
-        const std::byte* source = task.slot + matrix.data + (first + block) * block_bytes;
-        if (!is_paired<C>(p)) {
-          ptx::copy_bulk(target, source, blocks * block_bytes, landed, policy);
-        } else if (lane == ptx::cluster_rank()) {
-          ptx::copy_bulk_to_both(target, source, blocks * block_bytes, landed, policy);
-        }
-        if constexpr (C::Codec::kBlockScales) {
-          ptx::copy_bulk(&control().block_scales[ring.stage][lane],
-                         task.slot + matrix.block_scales + (first + block) * kBlockScaleBytes,
-                         blocks * kBlockScaleBytes, landed, ptx::cache_policy(false));
-        }
-      }
-      __syncwarp();
-    }
   }
 }
 
@@ -133,7 +97,8 @@ __device__ void schedule(const Parameters& p, std::uint32_t ticket) {
 
     // A block that claimed task after task while it cannot start them would leave other blocks idle.
     if (kind != TaskKind::combine) {
-      stream_weights<C>(p, task, ring);
+      if (ptx::is_elected()) WeightStream<C>(p, task, ring).run();
+      __syncwarp();
       slot.unblocked.wait(queue.parity());
     } else if (queue.position > 0) {
       const QueueCursor previous{queue.position - 1};

@@ -17,7 +17,7 @@ struct Fp4AsBf16 : Codec {
   static constexpr float kOutputScale = kExponentScales ? 0.5F : 256.0F;
   static constexpr bool kSaturates = !kExponentScales && kGroup == 32;
 
-  static MOESAIC_SHARED Place place(int word, int unit) { return nibble_step_place(word, unit); }
+  static MOESAIC_SHARED Place place(int word, int unit) { return nibble_step_place(word, unit, 1); }
 
   /// Register `index` of the four that a word holds. Three tile the word by rotation; the last takes the gaps.
   static MOESAIC_SHARED std::uint32_t spread(std::uint32_t word, int index) {
@@ -50,10 +50,10 @@ struct Fp4AsBf16 : Codec {
 
     __device__ Decoder(const std::byte* block, int /*atom*/, int cell, const Options& /*options*/,
                        const uint2* /*table*/)
-        : words(load_vector(block, cell)), scales(load_step_scales(block + kDataBytes, kDepth / kGroup)) {}
+        : words(load_vector(block, cell)), scales(load_step_scales(block + kDataBytes, kDepth / kGroup, cell)) {}
 
-    __device__ void decode(int cell, int step, std::uint32_t (&registers)[4]) const {
-      const __nv_bfloat162 factors = kExponentScales ? powers_of_two(scales.at[step], cell) : e4m3_factors(cell, step);
+    __device__ void decode(int step, std::uint32_t (&registers)[4]) const {
+      const __nv_bfloat162 factors = kExponentScales ? powers_of_two(scales.at[step]) : e4m3_factors(step);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         registers[i] = as_bits(__hmul2(as_pair(spread(words.at[step], i)), both(factors, i % 2)));
@@ -61,9 +61,9 @@ struct Fp4AsBf16 : Codec {
     }
 
     /// The scales times 2^118. Their bits alone read as 2^-120 times the value, which keeps subnormals and zero right.
-    __device__ __nv_bfloat162 e4m3_factors(int cell, int step) const {
+    __device__ __nv_bfloat162 e4m3_factors(int step) const {
       const __nv_bfloat162 two_to_119 = as_pair(0x7B007B00);
-      const std::uint32_t fields = (cell == 0 ? scales.at[step] << 4 : scales.at[step] >> 4) & 0x07F007F0;
+      const std::uint32_t fields = (scales.at[step] << 4) & 0x07F007F0;
       return __hmul2(__hmul2(as_pair(fields), two_to_119), two_to_119);
     }
   };

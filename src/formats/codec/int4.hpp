@@ -23,7 +23,7 @@ struct Int4 : Codec {
   static constexpr bool kWideScales = true;
   static constexpr bool kSaturates = kType == DType::bf16;
 
-  static MOESAIC_SHARED Place place(int word, int unit) { return nibble_step_place(word, unit); }
+  static MOESAIC_SHARED Place place(int word, int unit) { return nibble_step_place(word, unit, 2); }
 
   /// Even inputs go to the low half of the word and odd ones to the high half.
   static MOESAIC_SHARED std::uint32_t arrange(std::uint32_t source) {
@@ -45,16 +45,17 @@ struct Int4 : Codec {
     std::uint32_t zero_points[2];
 
     __device__ Decoder(const std::byte* block, int atom, int cell, const Options& options, const uint2* /*table*/)
-        : words(load_vector(block, 2 * atom + cell)) {
+        : words(load_vector(block, 2 * cell + atom)) {
       const std::byte* tail = block + kDataBytes;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int group = (2 * atom + i) * options.groups / 4;
         scales[i] = *reinterpret_cast<const std::uint32_t*>(tail + wide_scale_offset(quad(), group) + 4 * cell);
-        zero_points[i] =
+        const std::uint32_t nibbles =
             options.zero_points
                 ? *reinterpret_cast<const std::uint16_t*>(tail + zero_points_offset(quad(), group, options.groups))
                 : 0x8888;
+        zero_points[i] = __byte_perm(nibbles, 0, 0x4140) >> (4 * cell);
       }
     }
 
@@ -62,8 +63,8 @@ struct Int4 : Codec {
       return as_pair<kType>(mask_and_merge(bits, 0x000F000F, kType == DType::bf16 ? 0x43004300 : 0x64006400));
     }
 
-    __device__ void decode(int cell, int step, std::uint32_t (&registers)[4]) const {
-      const Pair<kType> zeros = offset_nibbles(__byte_perm(zero_points[step / 2], 0, 0x4140) >> (4 * cell));
+    __device__ void decode(int step, std::uint32_t (&registers)[4]) const {
+      const Pair<kType> zeros = offset_nibbles(zero_points[step / 2]);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const Pair<kType> steps = __hsub2(offset_nibbles(words.at[step] >> (4 * i)), both(zeros, i % 2));

@@ -49,16 +49,18 @@ struct Mxfp4AsFp8 : Codec {
     Words halves[2];
     Words scales;
     const uint2* table;
+    int first_selector;  ///< picks the first half's scale byte
 
     __device__ Decoder(const std::byte* block, int /*atom*/, int cell, const Options& /*options*/, const uint2* lookup)
         : halves{load_vector(block, 2 * cell), load_vector(block, 2 * cell + 1)},
-          scales(load_step_scales(block + kDataBytes, 4)),
-          table(lookup) {}
+          scales(load_step_scales(block + kDataBytes, 4, 0)),
+          table(lookup),
+          first_selector(0x4440 + cell) {}
 
-    __device__ void decode(int cell, int step, std::uint32_t (&registers)[4]) const {
+    __device__ void decode(int step, std::uint32_t (&registers)[4]) const {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const uint2 entry = table[permute(scales.at[step], 0, 0x4440 + 2 * half + cell)];
+        const uint2 entry = table[permute(scales.at[step], 0, first_selector + 2 * half)];
         const std::uint32_t word = halves[half].at[step];
         const std::uint32_t magnitudes = word & kMagnitudes;
         registers[half] = mask_and_merge(word, 0x80808080, permute(entry.x, entry.y, magnitudes));

@@ -25,10 +25,10 @@ struct Mxfp8 : Codec {
     __device__ Decoder(const std::byte* block, int /*atom*/, int cell, const Options& /*options*/,
                        const uint2* /*table*/)
         : halves{load_vector(block, 2 * cell), load_vector(block, 2 * cell + 1)},
-          scales(load_step_scales(block + kDataBytes, 2)) {}
+          scales(load_step_scales(block + kDataBytes, 2, cell)) {}
 
-    __device__ void decode(int cell, int step, std::uint32_t (&registers)[4]) const {
-      const __nv_bfloat162 factors = powers_of_two(scales.at[step], cell);
+    __device__ void decode(int step, std::uint32_t (&registers)[4]) const {
+      const __nv_bfloat162 factors = powers_of_two(scales.at[step]);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const std::uint32_t sign_extended = permute(halves[i % 2].at[step], 0, i < 2 ? 0x9180 : 0xB3A2);

@@ -64,16 +64,23 @@ __device__ __forceinline__ Words load_vector(const std::byte* block, int vector)
 
 __device__ __forceinline__ int quad() { return static_cast<int>(threadIdx.x % kWarpgroup / 4); }
 
-/// The scale word of each of an atom's four steps.
-__device__ __forceinline__ Words load_step_scales(const std::byte* scales, int groups) {
-  if (groups == 4) return load_words(scales + quad() * 16);
-  const uint2 two = *reinterpret_cast<const uint2*>(scales + quad() * 8);
-  return {two.x, two.x, two.y, two.y};
+/// The scale word of each of an atom's four steps, with the bytes of `cell` first in both its halves.
+__device__ __forceinline__ Words load_step_scales(const std::byte* scales, int groups, int cell) {
+  Words words;
+  if (groups == 4) {
+    words = load_words(scales + quad() * 16);
+  } else {
+    const uint2 two = *reinterpret_cast<const uint2*>(scales + quad() * 8);
+    words = {two.x, two.x, two.y, two.y};
+  }
+#pragma unroll
+  for (std::uint32_t& word : words.at) word >>= 8 * cell;
+  return words;
 }
 
-/// The exponent bytes of a cell's two halves as BF16 powers of two.
-__device__ __forceinline__ __nv_bfloat162 powers_of_two(std::uint32_t scale_word, int cell) {
-  return as_pair((cell == 0 ? scale_word << 7 : scale_word >> 1) & 0x7F807F80);
+/// A scale word's two first bytes as BF16 powers of two.
+__device__ __forceinline__ __nv_bfloat162 powers_of_two(std::uint32_t scale_word) {
+  return as_pair((scale_word << 7) & 0x7F807F80);
 }
 
 }  // namespace moesaic::codec

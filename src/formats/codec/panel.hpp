@@ -10,7 +10,7 @@
 ///
 /// A panel is 128 weight rows: two cells of 64, which is the height of one wgmma. A block is kDepth inputs of a panel.
 /// Each quad of a warpgroup's threads accumulates four rows, two (the halves) in each cell, and a panel numbers its
-/// rows that way: 4 · quad + 2 · cell + half.
+/// rows that way: 4 · quad + 2 · cell + half. A block holds one cell's weights, the other's, and then their scales.
 namespace moesaic::codec {
 
 inline constexpr int kPanelRows = 128;
@@ -50,7 +50,7 @@ struct Options {
 struct Codec {
   using Unit = std::uint8_t;  ///< one element of the source tensor
   static constexpr bool kInRegisters = true;
-  static constexpr bool kBlockScales = false;  ///< one float for each cell of a block, kept apart from the data
+  static constexpr bool kBlockScales = false;  ///< one float for each half of a block, kept apart from the data
   static constexpr bool kWideScales = false;   ///< 16 bits for each row and group, not 8
   static constexpr bool kLookup = false;       ///< decodes through a table in shared memory
   static constexpr bool kSaturates = false;    ///< serves a W4A8 mode in 16 bits, so static scales only limit h
@@ -79,10 +79,10 @@ MOESAIC_SHARED constexpr int scale_byte(int row, int group, int groups) {
 }
 
 /// Source byte `unit` of the word that holds one 16-deep step of a cell, in the order of wgmma's four registers.
-MOESAIC_SHARED Place nibble_step_place(int word, int unit) {
+MOESAIC_SHARED Place nibble_step_place(int word, int unit, int atoms) {
   const WordPosition at(word);
-  const int step = at.vector / 2 * kAtomSteps + at.index;
-  return {panel_row(at.quad, at.vector % 2, unit % 2), 8 * step + unit / 2 * 4 + at.lane};
+  const int step = at.vector % atoms * kAtomSteps + at.index;
+  return {panel_row(at.quad, at.vector / atoms, unit % 2), 8 * step + unit / 2 * 4 + at.lane};
 }
 
 /// Source byte `unit` of the word that holds one row of a step that is 16 source bytes deep.

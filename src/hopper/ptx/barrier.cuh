@@ -39,6 +39,16 @@ struct Barrier {
         "r"(parity)
         : "memory");
   }
+
+  /// Waits for both in the time of one.
+  __device__ void wait_with(Barrier& other, std::uint32_t parity) {
+    asm volatile(
+        "{.reg .pred one, two; retry: mbarrier.try_wait.parity.shared::cta.b64 one, [%0], %2;"
+        "mbarrier.try_wait.parity.shared::cta.b64 two, [%1], %2; and.pred one, one, two; @!one bra.uni retry;}" ::"r"(
+            shared_address(&state)),
+        "r"(shared_address(&other.state)), "r"(parity)
+        : "memory");
+  }
 };
 
 /// Orders ordinary accesses to shared memory with those of wgmma and bulk copies.
@@ -48,10 +58,10 @@ __device__ __forceinline__ void fence_shared_proxy_if(bool wanted) {
 }
 __device__ __forceinline__ void fence_global_proxy() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
-/// atomicAdd would share one atomic among the lanes, and so wait for the answer at once.
+/// ptxas shares an addition among the lanes, and so waits for its answer at once. It leaves a wrapping increment alone.
 __device__ __forceinline__ std::uint32_t fetch_and_increment(std::uint32_t* counter) {
   std::uint32_t before;
-  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xFFFFFFFF;"
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xFFFFFFFE;"
                : "=r"(before)
                : "l"(__cvta_generic_to_global(counter))
                : "memory");

@@ -22,8 +22,11 @@ __device__ __forceinline__ std::uint32_t address_in(int rank, const void* pointe
   return address;
 }
 
-__device__ __forceinline__ void arrive_in(int rank, Barrier& barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, &barrier)) : "memory");
+__device__ __forceinline__ void arrive_in(int rank, Barrier& barrier, bool wanted) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(
+                   address_in(wanted ? rank : 0, &barrier)),
+               "r"(int{wanted})
+               : "memory");
 }
 
 /// The barrier there must expect four bytes.

@@ -36,14 +36,16 @@ __device__ __forceinline__ void copy_async_4(void* target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
-/// Sees other blocks' stores sooner or later, each word whole.
-__device__ __forceinline__ uint4 load_relaxed(const void* source) {
-  uint4 bits;
-  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
-               : "l"(__cvta_generic_to_global(source))
+/// Sees other blocks' stores sooner or later, each word whole. As a C++ condition, `wanted` would be a branch.
+__device__ __forceinline__ void load_relaxed_if(bool wanted, uint4& bits, const void* source) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
+               : "l"(__cvta_generic_to_global(source)), "r"(int{wanted})
                : "memory");
-  return bits;
+}
+
+__device__ __forceinline__ void store_relaxed(void* target, std::uint32_t bits) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(__cvta_generic_to_global(target)), "r"(bits) : "memory");
 }
 
 __device__ __forceinline__ void store_relaxed(void* target, uint2 bits) {

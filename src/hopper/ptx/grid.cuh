@@ -11,6 +11,13 @@ __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWar
 
 __device__ __forceinline__ int warp() { return uniform(static_cast<int>(threadIdx.x / 32)); }
 
+/// True in one lane, always the same. The compiler knows that no other follows, which it does not for `lane() == 0`.
+__device__ __forceinline__ bool is_elected() {
+  int elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
 /// Keeps what is computed from `value` out of the enclosing loops' preambles, where it would hold registers.
 __device__ __forceinline__ int not_hoisted(int value) {
   asm volatile("" : "+r"(value));
