@@ -40,7 +40,7 @@ void check(const Case& call, Device device) {
 
 hopper::Workload workload_of(const Block& block, int tokens) {
   return {block.experts.spec(), std::min(tokens, limits::chunk_tokens(block.router.top_k)), block.router.top_k,
-          properties_of(block.experts.device()).sm_count};
+          hopper::Gpu::of(block.experts.device())};
 }
 
 Launch with_schedule(Launch launch, const Schedule& schedule) {

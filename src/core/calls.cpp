@@ -99,6 +99,7 @@ void check_workspace(const Workspace& workspace, std::size_t scratch_bytes, Devi
 }
 
 void check_launch(const Launch& launch, const ExpertsSpec& spec) {
+  require(launch.max_sms.value_or(1) >= 1, "max_sms is {}, but must be at least 1", launch.max_sms.value_or(1));
   if (!launch.schedule) return;
   const Schedule& schedule = *launch.schedule;
   require(hopper::is_supported(schedule, spec),

@@ -33,7 +33,11 @@ std::vector<GpuProperties> find_gpus() {
   for (int index = 0; index < count; ++index) {
     cudaDeviceProp gpu{};
     check_cuda(cudaGetDeviceProperties(&gpu, index), "read a GPU's properties");
-    found.push_back({gpu.name, gpu.major, gpu.minor, gpu.multiProcessorCount, std::size_t(gpu.l2CacheSize)});
+    int kilohertz = 0;
+    check_cuda(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, index), "read a GPU's properties");
+    const double transfers_per_us = 2e-3 * kilohertz;
+    found.push_back({gpu.name, gpu.major, gpu.minor, gpu.multiProcessorCount, std::size_t(gpu.l2CacheSize),
+                     transfers_per_us * gpu.memoryBusWidth / 8});
   }
   return found;
 }

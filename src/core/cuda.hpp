@@ -21,6 +21,7 @@ struct GpuProperties {
   int minor = 0;
   int sm_count = 0;
   std::size_t l2_bytes = 0;
+  double peak_bytes_per_us = 0;  ///< of its memory
 
   [[nodiscard]] bool is_hopper() const { return major == 9 && minor == 0; }
 };

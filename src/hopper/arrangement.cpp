@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "hopper/planning.hpp"
+#include "hopper/cost.hpp"
 
 namespace moesaic::hopper {
 namespace {
@@ -13,6 +13,8 @@ using codec::kPanelRows;
 constexpr int kSwizzleBytes = 1024;
 constexpr std::size_t kScratchGoal = std::size_t{500} << 20;
 constexpr int kNarrowBytesInFlight = 72 << 10;
+/// Leaves room for a block of the router, so that ours can start beside it.
+constexpr int kMaxNarrowSharedBytes = 180 << 10;
 /// With more, marking Y costs what polling it saves.
 constexpr int kMaxPolledPairs = 128;
 /// L2 holds little of a larger one.
@@ -91,30 +93,36 @@ int slab_columns(int columns, int budget, int wanted_slabs) {
   return budget >= columns ? wanted : std::min(wanted, budget / 2 / kPieceColumns * kPieceColumns);
 }
 
-int span_of(const SlotLayout& layout, Gemm gemm, const Schedule& schedule, int row_tiles) {
-  const std::int64_t tile_bytes =
-      std::int64_t{layout.gemms[gemm].blocks} * layout.block_bytes * schedule.tile_rows / kPanelRows;
-  const int wanted = static_cast<int>(ceil_div(std::int64_t{schedule.task_kib} << 10, tile_bytes));
+int span_of(const SlotLayout& layout, Gemm gemm, int task_kib, int tile_rows, int row_tiles) {
+  const std::int64_t tile_bytes = std::int64_t{layout.gemms[gemm].blocks} * layout.block_bytes * tile_rows / kPanelRows;
+  const int wanted =
+      static_cast<int>(std::min<std::int64_t>(row_tiles, ceil_div(std::int64_t{task_kib} << 10, tile_bytes)));
   return ceil_div(row_tiles, ceil_div(row_tiles, wanted));
 }
 
-TaskList task_list(const SlotLayout& layout, const CallShape& shape, const Schedule& schedule, int slab, int teams) {
-  const Geometry geometry = geometry_of(layout, schedule);
+TaskList task_list(const SlotLayout& layout, const CallShape& shape, const Schedule& schedule, const Arrangement& plan,
+                   int slab) {
+  const Geometry& geometry = plan.geometry;
+  const int teams = plan.blocks / plan.team;
   const int run_columns = geometry.run_pieces() * kPieceColumns;
+  const auto rows_of = [&](Gemm gemm) {
+    return plan.by_cell[gemm] ? codec::kCellRows : geometry.consumers * kPanelRows;
+  };
+  const int first_rows = rows_of(kFirstGemm);
+  const int second_rows = rows_of(kSecondGemm);
   TaskList tasks{};
-  tasks.first_row_tiles = ceil_div(layout.gemms[kFirstGemm].panels * kPanelRows, schedule.tile_rows);
-  tasks.first_span = span_of(layout, kFirstGemm, schedule, tasks.first_row_tiles);
-  tasks.second_row_tiles = ceil_div(layout.gemms[kSecondGemm].panels * kPanelRows, schedule.tile_rows);
-  tasks.slab_row_tiles = std::min(slab / schedule.tile_rows, tasks.second_row_tiles);
-  tasks.second_span = span_of(layout, kSecondGemm, schedule, tasks.slab_row_tiles);
+  tasks.first_row_tiles = ceil_div(layout.gemms[kFirstGemm].panels * kPanelRows, first_rows);
+  tasks.first_span = span_of(layout, kFirstGemm, schedule.task_kib, first_rows, tasks.first_row_tiles);
+  tasks.second_row_tiles = ceil_div(layout.gemms[kSecondGemm].panels * kPanelRows, second_rows);
+  tasks.slab_row_tiles = std::min(slab / second_rows, tasks.second_row_tiles);
+  tasks.second_span = span_of(layout, kSecondGemm, schedule.task_kib, second_rows, tasks.slab_row_tiles);
   tasks.slabs = ceil_div(tasks.second_row_tiles, tasks.slab_row_tiles);
-  tasks.slab_columns = tasks.slab_row_tiles * schedule.tile_rows;
+  tasks.slab_columns = tasks.slab_row_tiles * second_rows;
   tasks.slab_runs = Divisor::of(ceil_div(tasks.slab_columns, run_columns));
   tasks.combine_items = shape.unreduced ? 0 : shape.tokens * tasks.slab_runs.value;
-  const int team = geometry.team_for(schedule.tile_width);
   const int item_bytes = 2 * run_columns * (shape.choices + 1);
-  const int items = std::min(ceil_div(tasks.combine_items, teams), team * kCombineTaskBytes / item_bytes);
-  tasks.combine_span = round_up(std::max(items, 1), team * geometry.consumer_warps());
+  const int items = std::min(ceil_div(tasks.combine_items, teams), plan.team * kCombineTaskBytes / item_bytes);
+  tasks.combine_span = round_up(std::max(items, 1), plan.team * geometry.consumer_warps());
   tasks.combine_lag = 2 * teams;
   tasks.complete();
   return tasks;
@@ -130,6 +138,7 @@ SharedLayout shared_layout(const SlotLayout& layout, const Schedule& schedule, i
   const Geometry geometry = geometry_of(layout, schedule);
   SharedLayout shared{};
   shared.bytes = (kSharedBytes + kSharedReservedBytes) / schedule.blocks_per_sm - kSharedReservedBytes;
+  if (!geometry.is_wide()) shared.bytes = std::min(shared.bytes, kMaxNarrowSharedBytes);
   const int width = schedule.tile_width / geometry.team_for(schedule.tile_width);
   shared.atom_bytes = width * kAtomBytes;
   shared.stage_tokens = round_up(geometry.consumers * geometry.stage_blocks * layout.block_bytes, kSwizzleBytes);
@@ -153,14 +162,18 @@ SharedLayout shared_layout(const SlotLayout& layout, const Schedule& schedule, i
 }
 
 Arrangement arrange(const ExpertsSpec& spec, const SlotLayout& layout, const CallShape& shape, const Schedule& schedule,
-                    int sm_count) {
+                    int max_blocks) {
   Arrangement result{};
   result.geometry = geometry_of(layout, schedule);
   const bool wide = result.geometry.is_wide();
   result.team = result.geometry.team_for(schedule.tile_width);
   result.cut = {schedule.tile_width, result.team * result.geometry.width_step};
-  result.blocks = round_up(sm_count * schedule.blocks_per_sm, result.team);
-  result.by_cell = schedule.tile_rows < kPanelRows;
+  result.blocks = std::max(1, max_blocks / result.team) * result.team;
+  if (schedule.tile_rows < kPanelRows) {
+    const Load load = Load::of(spec, shape.tokens, shape.choices);
+    for (const Gemm gemm : {kFirstGemm, kSecondGemm})
+      result.by_cell[gemm] = goes_by_cell(load, layout.gemms[gemm], result.blocks);
+  }
   result.local_sort = !wide && shape.pairs() <= kMaxLocalPairs;
   result.max_tiles = max_tiles(shape, schedule.tile_width);
   result.max_rows = max_rows(shape);
@@ -177,7 +190,7 @@ Arrangement arrange(const ExpertsSpec& spec, const SlotLayout& layout, const Cal
   const int columns = round_up(spec.hidden, kPanelRows);
   const int budget = shape.unreduced ? columns : y_column_budget(layout, shape, result.scratch.y);
   const int slab = slab_columns(columns, budget, shape.unreduced ? 1 : schedule.slabs);
-  result.tasks = task_list(layout, shape, schedule, slab, result.blocks / result.team);
+  result.tasks = task_list(layout, shape, schedule, result, slab);
   result.tasks.kept_slabs = Divisor::of(budget >= columns ? result.tasks.slabs : budget / slab);
   result.polled = result.local_sort && !shape.unreduced && result.tasks.slabs == 1 && shape.pairs() <= kMaxPolledPairs;
   result.discards = 2 * std::int64_t{shape.pairs()} * slab <= kMaxDiscardedSlabBytes;

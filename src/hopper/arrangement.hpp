@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -69,8 +70,8 @@ struct Arrangement {
   int blocks;
   int team;
   bool local_sort;
-  bool by_cell;
-  bool polled;  ///< with the next, see Sum
+  std::array<bool, 2> by_cell;  ///< for each GEMM
+  bool polled;                  ///< with the next, see Sum
   bool discards;
   bool staged;
   bool permuted;  ///< staged with a row for each pair, not each token
@@ -83,6 +84,6 @@ struct Arrangement {
 Geometry geometry_of(const SlotLayout& layout, const Schedule& schedule);
 SharedLayout shared_layout(const SlotLayout& layout, const Schedule& schedule, int local_pairs, int local_tiles);
 Arrangement arrange(const ExpertsSpec& spec, const SlotLayout& layout, const CallShape& shape, const Schedule& schedule,
-                    int sm_count);
+                    int max_blocks);
 
 }  // namespace moesaic::hopper

@@ -54,8 +54,8 @@ struct PanelPart {
   int cell;
 
   template <class C>
-  static __device__ PanelPart of(const Parameters& p, int row_tile, int consumer) {
-    if (!C::kWide && p.by_cell) return {row_tile >> 1, row_tile & 1};
+  static __device__ PanelPart of(const Parameters& p, Gemm gemm, int row_tile, int consumer) {
+    if (!C::kWide && p.by_cell[gemm]) return {row_tile >> 1, row_tile & 1};
     return {row_tile * C::kConsumers + consumer, kBothCells};
   }
 

@@ -31,7 +31,7 @@ class Consumer {
   [[nodiscard]] __device__ int index() const { return C::kWide ? warp_ / 4 : 0; }
 
   __device__ __forceinline__ void gemm(const Task& task, int row_tile) {
-    const PanelPart part = PanelPart::of<C>(p_, row_tile, index());
+    const PanelPart part = PanelPart::of<C>(p_, task.gemm(), row_tile, index());
     const bool present = !C::kWide || (part.panel < p_.layout.gemms[task.gemm()].panels && task.tile.rows > 0);
     const Epilogue<C> epilogue(p_, task, part);
     Accumulators<C> totals = {};

@@ -131,7 +131,7 @@ Parameters parameters_of(const ExpertsCall& call, const SlotLayout& layout, cons
                .tasks = arrangement.tasks,
                .cut = arrangement.cut,
                .team = arrangement.team,
-               .by_cell = arrangement.by_cell,
+               .by_cell = {arrangement.by_cell[0], arrangement.by_cell[1]},
                .choices = choices_of(call, shape),
                .sum = sum_of(call, arrangement, shape.choices),
                .slots = static_cast<const std::byte*>(call.storage.data),
@@ -187,13 +187,17 @@ void prepare(const ExpertsSpec& spec, Device /*device*/) {
 void run_experts(const ExpertsCall& call) {
   const ExpertsSpec& spec = call.spec;
   const SlotLayout layout = SlotLayout::of(spec);
-  const int sm_count = properties_of(call.storage.device).sm_count;
+  Gpu gpu = Gpu::of(call.storage.device);
+  const bool limited = call.launch.max_sms.value_or(gpu.sm_count) < gpu.sm_count;
+  if (limited) gpu.sm_count = *call.launch.max_sms;
   const int shared = call.shared ? 1 : 0;
   const CallShape shape{call.tokens, call.top_k + shared, spec.experts + shared, needs_staging(call, layout),
                         call.unreduced.has_value()};
   const Schedule schedule =
-      call.launch.schedule ? *call.launch.schedule : default_schedule({spec, call.tokens, call.top_k, sm_count});
-  const Arrangement arrangement = arrange(spec, layout, shape, schedule, sm_count);
+      call.launch.schedule ? *call.launch.schedule : default_schedule({spec, call.tokens, call.top_k, gpu});
+  // Blocks that could share an SM spread out if others are free.
+  const int blocks = gpu.sm_count * (limited ? 1 : schedule.blocks_per_sm);
+  const Arrangement arrangement = arrange(spec, layout, shape, schedule, blocks);
   const Staging staging = staging_of(call, layout, arrangement);
   Parameters p = parameters_of(call, layout, shape, arrangement, staging);
   p.routing = select_or_defer(call, arrangement);

@@ -8,13 +8,14 @@
 namespace moesaic::hopper {
 
 /// Turns the staged group of h into FP8, as atom `group` in global memory.
+template <class C>
 __device__ __forceinline__ void quantize_staging(const Parameters& p, const Tile& tile, int group) {
   const ScaleRule rule = p.scale_rule(kSecondGemm);
   const AtomRows staging = staging_of(p);
   const int part = ptx::lane() % kGroupLanes;
   constexpr int kPassRows = 32 / kGroupLanes;
-  constexpr int kPasses = 2;  // side by side, since each is a chain of latencies
-  static_assert(kPasses * kPassRows == limits::kRowAlignment);
+  constexpr int kPasses = C::kTransposed ? 2 : 1;  // side by side, as far as the warp has registers
+  static_assert(kPasses * kPassRows <= limits::kRowAlignment);
 #pragma unroll 1
   for (int base = 0; base < tile.rows; base += kPasses * kPassRows) {
     const int first_row = base + ptx::lane() / kGroupLanes;
@@ -26,12 +27,12 @@ __device__ __forceinline__ void quantize_staging(const Parameters& p, const Tile
       values[i] = {*staging.piece(row, 2 * part), *staging.piece(row, 2 * part + 1)};
     }
 #pragma unroll
-    for (int i = 0; i < kPasses; ++i) largest[i] = group_max(values[i].largest<DType::bf16>());
+    for (int i = 0; i < kPasses; ++i) largest[i] = group_max(values[i].template largest<DType::bf16>());
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       // Rows up to the next multiple of 8 are padding that belongs to this tile.
       p.h().store(tile.first_row + first_row + i * kPassRows, group * kGroupLanes + part,
-                  values[i].encode<DType::bf16>(largest[i], rule));
+                  values[i].template encode<DType::bf16>(largest[i], rule));
     }
   }
 }
@@ -70,7 +71,7 @@ __device__ void finish(const Parameters& p) {
       const int groups = p.layout.gated ? 1 : 2;
       for (int group = range.begin * groups; group < range.end * groups; ++group, staging_parity ^= 1) {
         control().staging_full.wait(staging_parity);
-        if (group < p.layout.gemms[kSecondGemm].blocks) quantize_staging(p, task.tile, group);
+        if (group < p.layout.gemms[kSecondGemm].blocks) quantize_staging<C>(p, task.tile, group);
         control().staging_empty.arrive_as_warp();
       }
     }

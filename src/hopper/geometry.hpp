@@ -21,7 +21,7 @@ struct Geometry {
   static constexpr Geometry of(bool wide, DType operand, bool in_registers, int depth) {
     const bool fp8 = operand == DType::e4m3;
     if (wide && fp8 && !in_registers) return {2, 2, 1, 64, 128, 1, true};
-    if (wide) return {2, 2, 1, 16, fp8 ? 96 : (in_registers ? (depth > 64 ? 128 : 160) : 192)};
+    if (wide) return {2, 2, 1, 16, fp8 ? 128 : (in_registers ? (depth > 64 ? 128 : 160) : 192)};
     if (in_registers) return {1, 2, 256 / depth, 8, 16, 2, false, !fp8};
     return {1, fp8 ? 4 : 2, 2, 8, 16};
   }

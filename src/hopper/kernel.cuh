@@ -30,10 +30,10 @@ __global__ __launch_bounds__(C::kThreads,
   }
 
   if (warp < C::kConsumerWarps) {
-    if constexpr (C::kWide) ptx::grow_registers<C::kFp8 ? 224 : 232>();
+    if constexpr (C::kWide) ptx::grow_registers<C::kTransposed ? 224 : 232>();
     Consumer<C>(p, warp).run();
   } else {
-    if constexpr (C::kWide) ptx::shrink_registers<C::kFp8 ? 56 : 40>();
+    if constexpr (C::kWide) ptx::shrink_registers<C::kTransposed ? 56 : 40>();
     if (warp == kScheduler) {
       schedule<C>(p, ticket);
     } else if (warp == kFinisher) {

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <type_traits>
-
 #include "hopper/loops/by_warp.cuh"
 #include "hopper/loops/decoded.cuh"
+#include "hopper/loops/decoded_in_turn.cuh"
 #include "hopper/loops/dense.cuh"
 #include "hopper/loops/transposed.cuh"
 
@@ -11,9 +10,19 @@
 namespace moesaic::hopper {
 
 template <class C, int kWidth, int kCells>
-using LoopOf = std::conditional_t<
-    C::Codec::kInRegisters, std::conditional_t<C::kByWarp, WarpLoop<C, kWidth, kCells>, DecodedLoop<C, kWidth, kCells>>,
-    std::conditional_t<C::kTransposed, TransposedLoop<C, kWidth, kCells>, DenseLoop<C, kWidth, kCells>>>;
+__device__ __forceinline__ auto loop_for(Accumulators<C>& totals) {
+  if constexpr (C::kTransposed) {
+    return TransposedLoop<C, kWidth, kCells>{totals};
+  } else if constexpr (!C::Codec::kInRegisters) {
+    return DenseLoop<C, kWidth, kCells>{totals};
+  } else if constexpr (C::kByWarp) {
+    return WarpLoop<C, kWidth, kCells>{totals};
+  } else if constexpr (C::kFp8 && kWidth > 64) {
+    return DecodedInTurnLoop<C, kWidth, kCells>{totals};
+  } else {
+    return DecodedLoop<C, kWidth, kCells>{totals};
+  }
+}
 
 template <class C>
 class Multiplier {
@@ -29,13 +38,13 @@ class Multiplier {
     }
     if constexpr (!C::kWide) {
       if (!part_.is_whole()) {
-        walk(LoopOf<C, kWidth, 1>{totals}, ring, part_.cell);
+        walk(loop_for<C, kWidth, 1>(totals), ring, part_.cell);
 #pragma unroll
         for (int i = 0; i < kWidth / 2; ++i) totals[1][i] = totals[0][i];
         return;
       }
     }
-    walk(LoopOf<C, kWidth, 2>{totals}, ring, 0);
+    walk(loop_for<C, kWidth, 2>(totals), ring, 0);
   }
 
  private:

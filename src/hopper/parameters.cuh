@@ -66,8 +66,8 @@ struct Parameters {
   SharedLayout shared;
   TaskList tasks;
   TileCut cut;
-  int team;      ///< blocks that share each task, as a cluster: 1 or 2
-  bool by_cell;  ///< a row tile is one cell
+  int team;         ///< blocks that share each task, as a cluster: 1 or 2
+  bool by_cell[2];  ///< that GEMM's row tiles are single cells
   Choices choices;
   Sum sum;
   UnreducedTargets unreduced;

@@ -14,11 +14,20 @@ std::size_t slot_bytes(const ExpertsSpec& spec);
 /// Enough for any schedule and any chunk of up to `tokens`, with or without a fused shared expert.
 std::size_t scratch_bytes(const ExpertsSpec& spec, int tokens, int top_k);
 
+/// What the choice of a schedule needs to know of a GPU. The defaults are an H100's.
+struct Gpu {
+  int sm_count = 132;
+  std::size_t l2_bytes = std::size_t{50} << 20;
+  double bytes_per_us = 3.15e6;
+
+  static Gpu of(Device device);
+};
+
 struct Workload {
   ExpertsSpec spec;
   int tokens = 0;
   int top_k = 0;
-  int sm_count = 0;
+  Gpu gpu{};
 };
 
 Schedule default_schedule(const Workload& workload);

@@ -1,27 +1,34 @@
 #include <algorithm>
-#include <cmath>
+#include <limits>
 
 #include "hopper/arrangement.hpp"
-#include "hopper/planning.hpp"
+#include "hopper/cost.hpp"
 
 namespace moesaic::hopper {
 namespace {
 
-constexpr int kNarrowRows = codec::kPanelRows;
-constexpr int kWideRows = 2 * codec::kPanelRows;
+using codec::kCellRows;
+using codec::kPanelRows;
+constexpr int kWideRows = 2 * kPanelRows;
 
-double rows_per_expert(const Workload& workload) {
-  return static_cast<double>(workload.tokens) * workload.top_k /
-         std::max(workload.spec.total_experts, workload.spec.experts);
+/// Calls `visit` with each shape of thread block that the layer has, the simplest first.
+template <class Visit>
+void for_each_shape(const CostModel& model, int tokens, Visit visit) {
+  const Geometry narrow = geometry_of(model.layout(), {kPanelRows});
+  const int narrow_width = std::min(narrow.width_for(std::max(tokens, 1)), narrow.max_width);
+  for (const int rows : {kPanelRows, kCellRows}) {
+    for (int blocks = 1; blocks <= narrow.max_blocks; ++blocks) visit(model.sized(rows, narrow_width, blocks));
+  }
+  const int wide_width = geometry_of(model.layout(), {kWideRows}).max_width;
+  for (const int team : {1, 2}) visit(model.sized(kWideRows, team * wide_width, 1));
 }
 
 }  // namespace
 
 bool is_supported(const Schedule& schedule, const ExpertsSpec& spec) {
-  if (schedule.tile_rows != codec::kCellRows && schedule.tile_rows != kNarrowRows && schedule.tile_rows != kWideRows)
-    return false;
-  const SlotLayout layout = SlotLayout::of(spec);
-  const Geometry geometry = geometry_of(layout, schedule);
+  const int rows = schedule.tile_rows;
+  if (rows != kCellRows && rows != kPanelRows && rows != kWideRows) return false;
+  const Geometry geometry = geometry_of(SlotLayout::of(spec), schedule);
   const int team = geometry.team_for(schedule.tile_width);
   const int width = schedule.tile_width / team;
   return width > 0 && width <= geometry.max_width && team <= geometry.consumers &&
@@ -31,24 +38,26 @@ bool is_supported(const Schedule& schedule, const ExpertsSpec& spec) {
 }
 
 Schedule default_schedule(const Workload& workload) {
-  const SlotLayout layout = SlotLayout::of(workload.spec);
-  const double mean = rows_per_expert(workload);
-  const double busy = std::min<double>(workload.tokens, 1.5 * mean + 2 * std::sqrt(mean));
-  if (busy <= 16) {
-    return {kNarrowRows, busy <= 8 ? 8 : 16, layout.in_registers && workload.tokens > 1 ? 2 : 1,
-            workload.tokens > 1 ? 96 : 1, 1};
-  }
-  Schedule schedule{kWideRows, 0, 1, 128, workload.tokens > 4096 ? 4 : 1};
-  schedule.tile_width = geometry_of(layout, schedule).max_width;
-  if (mean > schedule.tile_width * 4) schedule.tile_width *= 2;
-  return schedule;
+  const CostModel model(workload);
+  Schedule best;
+  double least = std::numeric_limits<double>::infinity();
+  for_each_shape(model, workload.tokens, [&](const Schedule& schedule) {
+    if (const double us = model.microseconds(schedule); us < least) {
+      least = us;
+      best = schedule;
+    }
+  });
+  return best;
 }
 
 std::vector<Schedule> candidate_schedules(const Workload& workload) {
+  constexpr double kWorthTiming = 1.3;  // times the default's predicted time
+  const CostModel model(workload);
   const Schedule first = default_schedule(workload);
   std::vector<Schedule> candidates{first};
   const auto add = [&](const Schedule& schedule) {
-    if (is_supported(schedule, workload.spec) && std::ranges::find(candidates, schedule) == candidates.end()) {
+    if (is_supported(schedule, workload.spec) && std::ranges::count(candidates, schedule) == 0 &&
+        model.microseconds(schedule) <= kWorthTiming * model.microseconds(first)) {
       candidates.push_back(schedule);
     }
   };
@@ -59,26 +68,16 @@ std::vector<Schedule> candidate_schedules(const Workload& workload) {
       add(schedule);
     }
   };
-  const double mean = rows_per_expert(workload);
-  const Schedule wide{kWideRows, geometry_of(SlotLayout::of(workload.spec), {kWideRows}).max_width, 1, 128, 1};
+  for_each_shape(model, workload.tokens, [&](const Schedule& schedule) {
+    const int blocks = workload.gpu.sm_count * schedule.blocks_per_sm;
+    if (schedule.tile_rows != kCellRows || model.has_cell_tasks(blocks)) add(schedule);
+  });
+  vary(&Schedule::task_kib, {1, 2 * first.task_kib});
   if (first.tile_rows == kWideRows) {
-    if (mean >= 200) vary(&Schedule::tile_width, {wide.tile_width, 2 * wide.tile_width});
-    if (mean < 40) vary(&Schedule::tile_width, {64});
-    if (mean > 100) vary(&Schedule::tile_width, {128});
-    vary(&Schedule::task_kib, {1, 320});
-    if (workload.spec.intermediate < 4096) vary(&Schedule::slabs, {1, 2, 4, 8});
+    vary(&Schedule::tile_width, {first.tile_width - 32, first.tile_width - 64});
+    vary(&Schedule::slabs, {1, 2, 4, 8});
   } else {
-    for (const int rows : {64, 128}) {
-      for (const int blocks : {1, 2}) {
-        for (const int kib : {1, 40, 96}) {
-          if (workload.spec.intermediate > 1024 && kib > 1) continue;
-          if (workload.tokens > 8 && rows == 64) continue;
-          add({rows, first.tile_width, blocks, kib, 1});
-        }
-      }
-    }
-    if (workload.tokens > 8) vary(&Schedule::tile_width, {8, 16});
-    if (workload.tokens > 8) add({kWideRows, 64, 1, 96, 1});
+    vary(&Schedule::tile_width, {first.tile_width / 2});
   }
   return candidates;
 }

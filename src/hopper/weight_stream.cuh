@@ -15,7 +15,7 @@ class WeightStream {
     const MatrixLayout matrix = p_.layout.gemms[task_.gemm()];
 #pragma unroll 1
     for (int row_tile = task_.range.begin; row_tile < task_.range.end; ++row_tile) {
-      const PanelPart part = PanelPart::of<C>(p_, row_tile, 0);
+      const PanelPart part = PanelPart::of<C>(p_, task_.gemm(), row_tile, 0);
       const int panels = min(C::kConsumers, matrix.panels - part.panel);
       const int bytes = p_.layout.block_bytes - (part.is_whole() ? 0 : kCellBytes) + kScaleBytes;
       const auto first = static_cast<std::size_t>(part.panel) * matrix.blocks;

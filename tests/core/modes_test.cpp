@@ -9,23 +9,10 @@
 #include "core/cuda.hpp"
 #include "core/projections.hpp"
 #include "core/reference.hpp"
-#include "hopper/planning.hpp"
+#include "core/schedules.hpp"
 
 namespace moesaic::test {
 namespace {
-
-/// The tuner's candidates at several batch sizes: any of them must do for any batch.
-std::vector<Schedule> schedules_for(const Experts& experts, int top_k) {
-  std::vector<Schedule> all;
-  if (!experts.device().is_cuda()) return all;
-  const int sm_count = properties_of(experts.device()).sm_count;
-  for (const int tokens : {1, 16, 100, 4096}) {
-    for (const Schedule& schedule : hopper::candidate_schedules({experts.spec(), tokens, top_k, sm_count})) {
-      if (std::ranges::find(all, schedule) == all.end()) all.push_back(schedule);
-    }
-  }
-  return all;
-}
 
 TEST_EACH_MODE(OneToken) {
   const Layer layer({.mode = mode, .hidden = 256, .intermediate = 128});

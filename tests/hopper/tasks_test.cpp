@@ -12,8 +12,6 @@
 namespace moesaic::hopper {
 namespace {
 
-constexpr int kSmCount = 132;
-
 ExpertsSpec spec_of(int experts, int hidden, int intermediate, Format format, Math math, int group = 0) {
   ExpertsSpec spec{experts, hidden, intermediate, format, math, group};
   if (format == Format::nvfp4) spec.scale_dtype = DType::e4m3;
@@ -93,12 +91,13 @@ TEST(Arrangement, FitsTheWorkspaceAndSharedMemoryOfEveryCandidate) {
       for (const int tokens : {1, 3, 32, 128, 1000, 4096, limits::chunk_tokens(top_k)}) {
         const std::size_t available = scratch_bytes(spec, tokens, top_k);
         EXPECT_GE(available, std::exchange(previous, available));
-        for (const Schedule& schedule : candidate_schedules({spec, tokens, top_k, kSmCount})) {
+        for (const Schedule& schedule : candidate_schedules({spec, tokens, top_k})) {
           ASSERT_TRUE(is_supported(schedule, spec));
           for (const int extra : {0, 1}) {
             const CallShape shape{tokens, top_k + extra, spec.experts + extra, extra != 0, false};
-            const Arrangement plan = arrange(spec, layout, shape, schedule, kSmCount);
+            const Arrangement plan = arrange(spec, layout, shape, schedule, Gpu{}.sm_count * schedule.blocks_per_sm);
             ASSERT_LE(plan.scratch.bytes, available) << spec.hidden << " " << tokens;
+            ASSERT_GE(plan.shared.stages, 2);
             ASSERT_LE(plan.tasks.slabs, kMaxSlabs);
             ASSERT_GE(plan.shared.stages * plan.shared.stage_bytes, kSortBytes);
             ASSERT_LE(plan.shared.entries + (plan.local_sort ? 4 * shape.pairs() : 0), plan.shared.bytes);
