@@ -1,6 +1,7 @@
 #include "core/layers.hpp"
 
 #include <cmath>
+#include <cstdlib>
 
 #include "core/check.hpp"
 #include "core/projections.hpp"
@@ -186,13 +187,24 @@ Buffer run_unreduced(const Experts& experts, const Batch& batch, const Launch& l
   return to_host(out);
 }
 
+void register_on_both_devices(const char* suite, const std::string& name, const char* file, int line,
+                              const std::function<void(Device)>& body) {
+  for (const Device::Kind kind : {Device::Kind::cpu, Device::Kind::cuda}) {
+    const std::string full_name = fmt::format("{}/{}", name, device_suffix({kind, 0}));
+    ::testing::RegisterTest(suite, full_name.c_str(), nullptr, nullptr, file, line,
+                            [=] { return new ModeTest(body, kind); });
+  }
+}
+
+int count_from_environment(const char* variable, int usual) {
+  const char* text = std::getenv(variable);
+  return text != nullptr ? std::stoi(text) : usual;
+}
+
 bool register_for_each_mode(const char* name, const char* file, int line, void (*body)(const Mode&, Device)) {
   for (const Mode& mode : all_modes()) {
-    for (const Device::Kind kind : {Device::Kind::cpu, Device::Kind::cuda}) {
-      const std::string full_name = fmt::format("{}/{}/{}", name, mode.name(), device_suffix({kind, 0}));
-      ::testing::RegisterTest("EachMode", full_name.c_str(), nullptr, nullptr, file, line,
-                              [=] { return new ModeTest([=](Device device) { body(mode, device); }, kind); });
-    }
+    register_on_both_devices("EachMode", fmt::format("{}/{}", name, mode.name()), file, line,
+                             [=](Device device) { body(mode, device); });
   }
   return true;
 }

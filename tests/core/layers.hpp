@@ -94,6 +94,12 @@ Buffer run(const Experts& experts, const Batch& batch, const Launch& launch = {}
 /// The same through `unreduced` and `finalize`.
 Buffer run_unreduced(const Experts& experts, const Batch& batch, const Launch& launch = {});
 
+/// How long a test goes on that can go on for any time.
+int count_from_environment(const char* variable, int usual);
+
+/// Defines the tests suite.name/cpu and suite.name/cuda.
+void register_on_both_devices(const char* suite, const std::string& name, const char* file, int line,
+                              const std::function<void(Device)>& body);
 bool register_for_each_mode(const char* name, const char* file, int line, void (*body)(const Mode&, Device));
 
 }  // namespace moesaic::test

@@ -4,6 +4,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <deque>
+
 #include "bench/gpu.hpp"
 #include "core/cuda.hpp"
 #include "core/occupy.hpp"
@@ -116,6 +118,51 @@ TEST_P(Streams, RunsBesideAKernelThatHoldsMostSmsW4) {
     occupy_sms(properties_of(device()).sm_count - 1, streams[0].get());
     call.enqueue(streams[1].get());
     EXPECT_TRUE(same_bits(call.out, expected)) << tokens << " tokens";
+  }
+}
+
+/// MOESAIC_SOAK_CALLS sets its length.
+TEST_P(Streams, ASoakChangesNoBit) {
+  constexpr int kGraphCalls = 250;
+  struct Lane {
+    OwnedStream stream;
+    std::deque<Call> calls{};
+    std::vector<Buffer> expected{};
+    std::shared_ptr<CUgraphExec_st> graph{};
+  };
+  std::array lanes{Lane{new_stream()}, Lane{new_stream()}};
+  for (int index = 0; index < 2; ++index) {
+    Lane& lane = lanes[index];
+    const Layer layer({.mode = index == 0 ? kFp8Block : kNvfp4, .experts = 8, .hidden = 256, .intermediate = 128});
+    const Experts experts = layer.on(device());
+    for (const int tokens : {1, 200, 3, 17, 64}) {
+      const Call& call = lane.calls.emplace_back(experts, Batch::random(layer.config, tokens, 2, tokens));
+      lane.expected.push_back(run(experts, call.batch));
+    }
+    const Workspace& shared = lane.calls[1].dirty.workspace;
+    check_cuda(cudaStreamBeginCapture(lane.stream.get(), cudaStreamCaptureModeThreadLocal), "start a capture");
+    for (int i = 0; i < kGraphCalls; ++i) {
+      const Call& call = lane.calls[i % lane.calls.size()];
+      experts.forward(call.batch.x, call.batch.routing(), call.out, shared, {lane.stream.get()});
+    }
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t executable = nullptr;
+    check_cuda(cudaStreamEndCapture(lane.stream.get(), &graph), "capture a graph");
+    check_cuda(cudaGraphInstantiate(&executable, graph), "instantiate a graph");
+    cudaGraphDestroy(graph);
+    lane.graph.reset(executable, cudaGraphExecDestroy);
+  }
+
+  const OwnedStream neighbour = new_stream();
+  const int rounds = ceil_div(count_from_environment("MOESAIC_SOAK_CALLS", 5000), 2 * kGraphCalls);
+  for (int round = 0; round < rounds; ++round) {
+    if (round % 50 == 0) occupy_sms(properties_of(device()).sm_count - 8, neighbour.get());
+    for (const Lane& lane : lanes) check_cuda(cudaGraphLaunch(lane.graph.get(), lane.stream.get()), "replay a graph");
+    for (const Lane& lane : lanes) {
+      for (std::size_t i = 0; i < lane.calls.size(); ++i) {
+        ASSERT_TRUE(same_bits(lane.calls[i].out, lane.expected[i])) << "round " << round;
+      }
+    }
   }
 }
 
