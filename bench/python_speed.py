@@ -127,9 +127,9 @@ def time_case(setup: Setup, model: Any, batch: int, length: int) -> str:
         for layer in model.model.layers:
             layer.mlp(x)
 
-    eager = setup.microseconds(blocks, calls=4) / setup.layers
+    eager = setup.microseconds(blocks, calls=4, rounds=15) / setup.layers
     replayed = setup.microseconds(setup.in_graph(blocks), calls=8) / setup.layers
-    return f"{batch * length / setup.microseconds(step, calls=4) * 1e6:12.0f}{eager:14.1f}{replayed:17.1f}"
+    return f"{batch * length / setup.microseconds(step, calls=4, rounds=15) * 1e6:12.0f}{eager:14.1f}{replayed:17.1f}"
 
 
 def time_model(setup: Setup) -> None:
@@ -151,6 +151,7 @@ def main() -> None:
     parser.add_argument("--toy", action="store_true", help="tiny sizes on the CPU")
     setup = Setup("cpu", 4, 2, 64, 32, 2, 128, 32) if parser.parse_args().toy else Setup()
     print(torch.cuda.get_device_name() if setup.device == "cuda" else "CPU", "with PyTorch", torch.__version__)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each cache length, which takes longer than a step
     with torch.no_grad():
         time_layer(setup)
         time_model(setup)

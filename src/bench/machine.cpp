@@ -1,6 +1,7 @@
 #include "bench/machine.hpp"
 
 #include <chrono>
+#include <thread>
 #include <vector>
 
 namespace moesaic::bench {
@@ -9,6 +10,12 @@ namespace {
 double median(std::vector<double> values) {
   std::ranges::sort(values);
   return values[values.size() / 2];
+}
+
+/// Heavy work leaves a GPU's clocks low for a while, which would count against whatever is timed next.
+[[maybe_unused]] void rest_after(double busy_us) {
+  constexpr double kLongestUs = 1e6;
+  std::this_thread::sleep_for(std::chrono::duration<double, std::micro>(std::min(2 * busy_us, kLongestUs)));
 }
 
 }  // namespace
@@ -35,7 +42,11 @@ void Replay::run() const {
 
 double Replay::median_us(int samples) const {
   if constexpr (kHasCuda) {
-    if (device_.is_cuda()) return median(gpu::time_replays(replay_, samples));
+    if (device_.is_cuda()) {
+      const double us = median(gpu::time_replays(replay_, samples));
+      rest_after(us * (samples + 1));
+      return us;
+    }
   }
   replay_();
   return median_of([&] { return elapsed_us(replay_); }, samples);
