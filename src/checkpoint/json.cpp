@@ -27,15 +27,15 @@ class Scanner {
  public:
   Scanner(const fs::path& file, const JsonVisitor& visit) : file_(file), visit_(visit) {}
 
-  bool null() { return report(JsonOther{}); }
+  bool null() { return report(nullptr); }
   bool boolean(bool /*value*/) { return report(JsonOther{}); }
   bool number_integer(std::int64_t /*value*/) { return report(JsonOther{}); }
   bool number_float(double /*value*/, const std::string& /*text*/) { return report(JsonOther{}); }
   bool binary(const json::binary_t& /*value*/) { return report(JsonOther{}); }
   bool number_unsigned(std::uint64_t value) { return report(value); }
   bool string(const std::string& value) { return report(std::string_view(value)); }
-  bool start_object(std::size_t /*size*/) { return open(); }
-  bool start_array(std::size_t /*size*/) { return open(); }
+  bool start_object(std::size_t /*size*/) { return open(JsonOpening::object); }
+  bool start_array(std::size_t /*size*/) { return open(JsonOpening::array); }
   bool end_object() { return close(); }
   bool end_array() { return close(); }
 
@@ -55,9 +55,9 @@ class Scanner {
     return true;
   }
 
-  bool open() {
+  bool open(JsonOpening kind) {
     if (depth_ == keys_.size()) fail("{} nests deeper than the limit of {} levels", shown(file_), keys_.size());
-    report(JsonOpening{});
+    report(kind);
     keys_[depth_++].clear();
     return true;
   }
@@ -109,6 +109,10 @@ void check_size(std::string_view text, const fs::path& file, std::int64_t limit)
 
 void scan_json(std::string_view text, const fs::path& file, const JsonVisitor& visit) {
   check_size(text, file, limits::kMaxJsonBytes);
+  // The parser would take a zero byte for the end, and ignore the rest.
+  if (const std::size_t zero = text.find('\0'); zero != std::string_view::npos) {
+    fail("{} is not valid JSON: byte {} of its text is zero", shown(file), zero);
+  }
   Scanner scanner(file, visit);
   json::sax_parse(text.data(), text.data() + text.size(), &scanner);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -17,10 +18,15 @@
 namespace moesaic {
 
 /// Where an object or an array begins.
-struct JsonOpening {};
-/// A value that no long file of ours has a use for: null, a boolean, a fraction or a negative number.
+enum class JsonOpening : std::uint8_t { object, array };
+/// A value that no long file of ours has a use for: a boolean, a fraction or a negative number.
 struct JsonOther {};
-using JsonItem = std::variant<JsonOpening, JsonOther, std::uint64_t, std::string_view>;
+using JsonItem = std::variant<JsonOpening, JsonOther, std::nullptr_t, std::uint64_t, std::string_view>;
+
+inline bool opens(const JsonItem& item, JsonOpening kind) {
+  const auto* opening = std::get_if<JsonOpening>(&item);
+  return opening != nullptr && *opening == kind;
+}
 
 /// Gets each item with the keys that lead to it. An element of an array has an empty key.
 using JsonVisitor = std::function<void(std::span<const std::string> keys, const JsonItem& item)>;

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstring>
 #include <set>
+#include <utility>
 
 #include "checkpoint/files.hpp"
 #include "checkpoint/json.hpp"
@@ -68,13 +69,15 @@ class HeaderReader {
 
  private:
   void take(std::span<const std::string> keys, const JsonItem& item) {
-    if (keys.empty() || keys[0] == kMetadataKey) return;
+    if (keys.empty()) return;
+    if (keys[0] == kMetadataKey) return check_metadata(keys.size() == 1, item);
     if (keys.size() == 1) return begin_entry(keys[0]);
     const std::string_view field = keys[1];
     if (keys.size() == 2 && field == "dtype") return take_type(item);
     if (field != "shape" && field != "data_offsets") return;
-    if (keys.size() == 2 && std::holds_alternative<JsonOpening>(item)) {
-      has_shape_ |= field == "shape";
+    if (keys.size() == 2 && opens(item, JsonOpening::array)) {
+      if (std::exchange(field == "shape" ? has_shape_ : has_offsets_, true))
+        refuse(fmt::format("has its {} twice", field));
       return;
     }
     const auto* number = std::get_if<std::uint64_t>(&item);
@@ -84,7 +87,16 @@ class HeaderReader {
     list.push_back(static_cast<std::int64_t>(*number));
   }
 
+  void check_metadata(bool is_whole, const JsonItem& item) {
+    const bool valid = is_whole ? opens(item, JsonOpening::object) || std::holds_alternative<std::nullptr_t>(item)
+                                : std::holds_alternative<std::string_view>(item);
+    if (!valid || (is_whole && std::exchange(has_metadata_, true))) {
+      fail("{} is damaged: its {} must be one object of strings", shown(file_), kMetadataKey);
+    }
+  }
+
   void take_type(const JsonItem& item) {
+    if (type_ != nullptr) refuse("has its dtype twice");
     const auto* name = std::get_if<std::string_view>(&item);
     if (name == nullptr) refuse("has an invalid dtype");
     type_ = std::ranges::find(kTypes, *name, &StoredType::name);
@@ -99,7 +111,7 @@ class HeaderReader {
     tensors_.emplace_back().name = name;
     tensors_.back().shape.reserve(2);
     type_ = nullptr;
-    has_shape_ = false;
+    has_shape_ = has_offsets_ = false;
     offsets_.clear();
   }
 
@@ -130,7 +142,9 @@ class HeaderReader {
   const fs::path& file_;
   std::vector<StoredTensor> tensors_;
   const StoredType* type_ = nullptr;
+  bool has_metadata_ = false;
   bool has_shape_ = false;
+  bool has_offsets_ = false;
   std::vector<std::int64_t> offsets_;
 };
 
@@ -162,7 +176,8 @@ SafetensorsFile::SafetensorsFile(const fs::path& path) : path_(path) {
   const auto [owner, bytes] = MappedFile::open(path);
   mapping_ = owner;
   check_not_cut_short(path, bytes.size(), kLengthBytes + 1);
-  if (bytes[kLengthBytes] != '{') fail("{} is not a safetensors file", shown(path));
+  const std::size_t start = bytes.find_first_not_of(" \t\r\n", kLengthBytes);
+  if (start != std::string_view::npos && bytes[start] != '{') fail("{} is not a safetensors file", shown(path));
   std::uint64_t header_bytes = 0;
   std::memcpy(&header_bytes, bytes.data(), kLengthBytes);
   if (header_bytes > limits::kMaxJsonBytes) {
@@ -176,8 +191,8 @@ SafetensorsFile::SafetensorsFile(const fs::path& path) : path_(path) {
   check_not_cut_short(path, bytes.size(), size);
   if (bytes.size() > size) fail("{} is damaged: {} bytes follow its last tensor", shown(path), bytes.size() - size);
 
-  std::ranges::stable_sort(tensors_, {},
-                           &StoredTensor::name);  // faster than sort on the sorted runs that writers leave
+  // Faster than sort on the sorted runs that writers leave.
+  std::ranges::stable_sort(tensors_, {}, &StoredTensor::name);
   const auto twin = std::ranges::adjacent_find(tensors_, {}, &StoredTensor::name);
   if (twin != tensors_.end()) fail("{} is damaged: it holds tensor {:?} twice", shown(path), twin->name);
 }

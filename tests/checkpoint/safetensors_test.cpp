@@ -115,10 +115,26 @@ TEST_F(Safetensors, ADamagedHeaderIsRefused) {
   EXPECT_REFUSED(with_header(two("x", 1), "ab"), "\"x\" twice");
 }
 
+TEST_F(Safetensors, WhatTheFormatForbidsIsRefused) {
+  EXPECT_REFUSED(with_header(std::string("{}\0junk", 7)), "byte 2", "zero");
+  for (const std::string metadata : {"3", "[]", R"({"a":1})", R"({"a":{}})", R"({},"__metadata__":{})"}) {
+    EXPECT_REFUSED(with_header(R"({"__metadata__":)" + metadata + "}"), "one object of strings");
+  }
+  for (const std::string field : {R"("dtype":"I8")", R"("shape":[1])", R"("data_offsets":[])"}) {
+    EXPECT_REFUSED(with_entry(R"("dtype":"U8","shape":[1],"data_offsets":[0,1],)" + field, "a"), "twice");
+  }
+  EXPECT_REFUSED(with_entry(R"("dtype":"U8","shape":{"a":1},"data_offsets":[0,1])", "a"), "invalid shape");
+}
+
+TEST_F(Safetensors, PaddingNullMetadataAndUnknownFieldsAreRead) {
+  const std::string header = R"({"__metadata__":null,"x":{"dtype":"U8","shape":[],"data_offsets":[0,1],"y":[{}]}})";
+  EXPECT_EQ(with_header("\n " + header + " \t\r\n", "a").read("x").count(), 1);
+}
+
 TEST_F(Safetensors, HeadersPastTheLimitsAreRefused) {
   EXPECT_REFUSED(holding(length_of(limits::kMaxJsonBytes + 1) + "{}"), "100000001", "100000000");
   EXPECT_REFUSED(holding(length_of(UINT64_MAX) + "{}"), "the limit is");
-  EXPECT_REFUSED(with_header(R"({"__metadata__":)" + std::string(1'000'000, '[')), "32 levels");
+  EXPECT_REFUSED(with_header(R"({"x":{"y":)" + std::string(1'000'000, '[')), "32 levels");
 }
 
 TEST_F(Safetensors, ControlCharactersReachMessagesEscaped) {
