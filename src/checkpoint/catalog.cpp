@@ -112,6 +112,7 @@ void Catalog::read_index() {
     if (shard == nullptr) fail("{} gives no file name for tensor {:?}", shown(path), keys[1]);
     auto known = numbers.find(*shard);
     if (known == numbers.end()) {
+      check_name(*shard, path);
       check_inside(*shard, path);
       if (shards_.size() == limits::kMaxShards)
         fail("{} names more than the limit of {} shards", shown(path), shards_.size());
@@ -124,6 +125,8 @@ void Catalog::read_index() {
 }
 
 void Catalog::read_headers(const std::vector<std::string>& files) {
+  require(files.size() <= limits::kMaxShards, "{} holds {} shards; the limit is {}", shown(folder_), files.size(),
+          limits::kMaxShards);
   shards_ = files;
   for (int shard = 0; shard < std::ssize(files); ++shard) {
     const SafetensorsFile file(folder_ / files[shard]);

@@ -17,12 +17,6 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-/// Enough of a piece of a file to recognise it.
-std::string excerpt(std::string_view text) {
-  constexpr std::size_t kLength = 200;
-  return printable(text.substr(0, kLength)) + (text.size() > kLength ? "..." : "");
-}
-
 class Scanner {
  public:
   Scanner(const fs::path& file, const JsonVisitor& visit) : file_(file), visit_(visit) {}
@@ -40,6 +34,7 @@ class Scanner {
   bool end_array() { return close(); }
 
   bool key(const std::string& key) {
+    check_name(key, file_);
     keys_[depth_ - 1] = key;
     return true;
   }
@@ -106,6 +101,16 @@ void check_size(std::string_view text, const fs::path& file, std::int64_t limit)
 }
 
 }  // namespace
+
+std::string excerpt(std::string_view text) {
+  constexpr std::size_t kLength = 200;
+  return printable(text.substr(0, kLength)) + (text.size() > kLength ? "..." : "");
+}
+
+void check_name(std::string_view name, const fs::path& file) {
+  if (name.size() <= kMaxNameBytes) return;
+  fail("{} has a name of {} bytes; the limit is {}: {}", shown(file), name.size(), kMaxNameBytes, excerpt(name));
+}
 
 void scan_json(std::string_view text, const fs::path& file, const JsonVisitor& visit) {
   check_size(text, file, limits::kMaxJsonBytes);
@@ -187,8 +192,9 @@ std::vector<Config> Config::list() const {
   std::vector<Config> elements;
   if (!*this) return elements;
   if (!value_->is_array()) refuse("it must be a list");
+  const std::string key = excerpt(key_);
   for (const json& element : *value_) {
-    elements.push_back({document_, &element, fmt::format("{}[{}]", key_, elements.size())});
+    elements.push_back({document_, &element, fmt::format("{}[{}]", key, elements.size())});
   }
   return elements;
 }

@@ -17,6 +17,12 @@
 /// JSON within the limits of checkpoint.hpp: as a stream for long files, and as a tree for short ones.
 namespace moesaic {
 
+/// Of a key, and so of a tensor's name, and of a shard's. Messages repeat names, some once for each layer.
+inline constexpr std::size_t kMaxNameBytes = 1024;
+
+/// Refuses a name past that limit.
+void check_name(std::string_view name, const std::filesystem::path& file);
+
 /// Where an object or an array begins.
 enum class JsonOpening : std::uint8_t { object, array };
 /// A value that no long file of ours has a use for: a boolean, a fraction or a negative number.
@@ -32,6 +38,9 @@ inline bool opens(const JsonItem& item, JsonOpening kind) {
 using JsonVisitor = std::function<void(std::span<const std::string> keys, const JsonItem& item)>;
 
 void scan_json(std::string_view text, const std::filesystem::path& file, const JsonVisitor& visit);
+
+/// Enough of a piece of a file to recognise it, safe to print.
+std::string excerpt(std::string_view text);
 
 /// `text` as a JSON string.
 std::string json_string(std::string_view text);

@@ -7,7 +7,6 @@
 
 #include "checkpoint/architecture.hpp"
 #include "core/check.hpp"
-#include "moesaic/safetensors.hpp"
 
 namespace moesaic::checkpoint {
 namespace {
@@ -23,6 +22,17 @@ int expert_likeness(std::string_view target) {
   if (has("shared") || has("attn")) return 0;
   if (has("experts")) return 3;
   return has("mlp") || has("moe") || has("ffn") || has("feed_forward") ? 2 : 1;
+}
+
+/// The first member with the highest score, and that score, or -1 if there is no member. Each is scored once, since
+/// scoring one can take long.
+template <class Scorer>
+std::pair<Config, int> best_member(const Config& object, const Scorer& score_of) {
+  std::pair<Config, int> best{object, -1};
+  for (const auto& [name, value] : object.members()) {
+    if (const int score = score_of(name, value); score > best.second) best = {value, score};
+  }
+  return best;
 }
 
 Format block_format(const Config& size) {
@@ -96,27 +106,22 @@ void read_algorithm(const Config& settings, Quantizer& quantizer) {
 
 void read_modelopt(const Config& settings, const Config& model, Quantizer& quantizer) {
   if (settings["quant_algo"].text() != "MIXED_PRECISION") return read_algorithm(settings, quantizer);
-  const auto modules = settings["quantized_layers"].members();
+  const auto [module, likeness] = best_member(
+      settings["quantized_layers"], [](const std::string& name, const Config&) { return expert_likeness(name); });
   // The W4AFP8 conversions of DeepSeek call themselves mixed, and some list nothing.
-  if (modules.empty()) return read_w4afp8(settings, model, quantizer);
-  const auto likeness = [](const auto& module) { return expert_likeness(module.first); };
-  const auto best = std::ranges::max_element(modules, {}, likeness);
-  if (likeness(*best) > 1) read_algorithm(best->second, quantizer);
+  if (likeness < 0) return read_w4afp8(settings, model, quantizer);
+  if (likeness > 1) read_algorithm(module, quantizer);
 }
 
 /// The one of compressed-tensors' `config_groups` that is about the routed experts.
 Config experts_scheme(const Config& groups) {
-  const auto schemes = groups.members();
-  if (schemes.empty()) groups.refuse("it must hold a quantisation scheme");
-  return std::ranges::max_element(schemes, {},
-                                  [](const auto& scheme) {
-                                    int best = 0;
-                                    for (const Config& target : scheme.second["targets"].list()) {
-                                      best = std::max(best, expert_likeness(target.text()));
-                                    }
-                                    return best;
-                                  })
-      ->second;
+  const auto [scheme, likeness] = best_member(groups, [](const std::string&, const Config& group) {
+    int best = 0;
+    for (const Config& target : group["targets"].list()) best = std::max(best, expert_likeness(target.text()));
+    return best;
+  });
+  if (likeness < 0) groups.refuse("it must hold a quantisation scheme");
+  return scheme;
 }
 
 Format compressed_format(const Config& weights) {
@@ -152,7 +157,7 @@ void read_compressed_tensors(const Config& settings, const Config& /*model*/, Qu
   const Config weights = scheme["weights"];
   const Config activations = scheme["input_activations"];
   if (const Config format = scheme["format"].otherwise(settings["format"])) {
-    quantizer.name += " " + printable(format.text());
+    quantizer.name += " " + excerpt(format.text());
   }
   quantizer.format = compressed_format(weights);
   quantizer.group = std::max(weights["group_size"].integer(0), 0);
@@ -227,7 +232,7 @@ void read_settings(const Config& settings, const Config& model, Quantizer& quant
   const std::string name = settings["quant_algo"] ? "modelopt" : lowered(method.text());
   const auto* reader = std::ranges::find(kReaders, name, &Reader::quant_method);
   if (reader == kReaders.end()) {
-    quantizer.name = printable(name);
+    quantizer.name = excerpt(name);
     std::vector<std::string_view> known;
     for (const Reader& each : kReaders) known.push_back(each.quant_method);
     method.refuse(fmt::format("the choices are {}", fmt::join(known, ", ")));

@@ -100,7 +100,7 @@ class HeaderReader {
     const auto* name = std::get_if<std::string_view>(&item);
     if (name == nullptr) refuse("has an invalid dtype");
     type_ = std::ranges::find(kTypes, *name, &StoredType::name);
-    if (type_ == kTypes.end()) refuse(fmt::format("has the unknown dtype {:?}", *name));
+    if (type_ == kTypes.end()) refuse(fmt::format("has the unknown dtype \"{}\"", excerpt(*name)));
   }
 
   void begin_entry(const std::string& name) {
