@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <new>
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/files.hpp"
@@ -119,7 +120,11 @@ void scan_json(std::string_view text, const fs::path& file, const JsonVisitor& v
     fail("{} is not valid JSON: byte {} of its text is zero", shown(file), zero);
   }
   Scanner scanner(file, visit);
-  json::sax_parse(text.data(), text.data() + text.size(), &scanner);
+  try {
+    json::sax_parse(text.data(), text.data() + text.size(), &scanner);
+  } catch (const std::bad_alloc&) {
+    fail<Error>("there is too little memory to read {}, which has {} bytes of JSON", shown(file), text.size());
+  }
 }
 
 std::string json_string(std::string_view text) {

@@ -39,5 +39,10 @@ TEST_F(FileLimits, TheExpertsSchemeIsFoundAmongThousands) {
   EXPECT_EQ(bare().describe({1}).experts.format, Format::int4);
 }
 
+TEST_F(FileLimits, AFileThatMemoryCannotHoldIsNamed) {
+  EXPECT_THAT([] { scan_json("{}", "index.json", [](auto, const auto&) { throw std::bad_alloc(); }); },
+              ::testing::ThrowsMessage<Error>(::testing::HasSubstr("too little memory to read index.json")));
+}
+
 }  // namespace
 }  // namespace moesaic::test

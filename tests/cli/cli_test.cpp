@@ -42,8 +42,12 @@ std::vector<char*> pointers_to(Words& words) {
 /// Runs the real program, which the build puts beside the tests, with a tuning file of its own.
 class Program {
  protected:
+  /// Later runs start from a shell that has run these commands.
+  void restrict_by(const std::string& commands) { launcher_ = {"/bin/sh", "-c", commands + R"(; exec "$0" "$@")"}; }
+
   [[nodiscard]] Outcome moesaic(Words words) const {
     words.insert(words.begin(), fs::read_symlink("/proc/self/exe").parent_path() / "moesaic");
+    words.insert(words.begin(), launcher_.begin(), launcher_.end());
     Words variables{"MOESAIC_TUNING_FILE=" + path("tuning.json")};
     for (char** variable = environ; *variable != nullptr; ++variable) variables.emplace_back(*variable);
     posix_spawn_file_actions_t files;
@@ -75,6 +79,7 @@ class Program {
 
  private:
   test::ScratchFolder folder_;
+  Words launcher_;
 };
 
 class Cli : public ::testing::Test, public Program {};
@@ -126,6 +131,32 @@ TEST_F(Cli, RunLeavesTheOutputAloneWhenItFails) {
   fs::resize_file(path("cut/model.safetensors"), 100'000);
   refuses(path("cut"), kInput, "model.safetensors");
   expect_failure(moesaic({"inspect", path("cut")}), 1, "model.safetensors");
+}
+
+TEST_F(Cli, AFullDiskIsNamedAndDamagesNothing) {
+  test::write_file(output(), "earlier");
+  restrict_by("trap '' XFSZ; ulimit -f 1");
+  expect_failure(run(kCheckpoint, kInput, {"--device", "cpu"}), 1, "the output é.safetensors: File too large");
+  EXPECT_EQ(test::read_file(output()), "earlier");
+  restrict_by("exec >/dev/full");
+  expect_failure(moesaic({"inspect", kCheckpoint}), 1, "could not write to standard output");
+}
+
+TEST_F(Cli, TooLittleMemoryIsNamedAndDamagesNothing) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "AddressSanitizer cannot start under a limit on memory";
+#endif
+  // A sparse file, which takes no room on the disk.
+  const std::string header =
+      R"({"hidden_states":{"dtype":"BF16","shape":[10000000,96],"data_offsets":[0,1920000000]}})";
+  test::write_file(path("x"), static_cast<char>(header.size()) + std::string(7, '\0') + header);
+  fs::resize_file(path("x"), fs::file_size(path("x")) + 1'920'000'000);
+  test::write_file(output(), "earlier");
+  restrict_by("ulimit -d 1000000");
+  expect_failure(run(kCheckpoint, path("x"), {"--device", "cpu"}), 1, "1920000000 bytes of host memory");
+  restrict_by("ulimit -v 1000000");
+  expect_failure(run(kCheckpoint, path("x"), {"--device", "cpu"}), 1, "Cannot allocate memory");
+  EXPECT_EQ(test::read_file(output()), "earlier");
 }
 
 TEST_F(Cli, RunFailsOnAnUnexpectedOutput) {
