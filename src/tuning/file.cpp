@@ -4,6 +4,7 @@
 #include <sys/file.h>
 
 #include <array>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
@@ -32,8 +33,15 @@ Enum read_name(const Config& saved, Enum (*parse)(std::string_view)) {
   }
 }
 
+/// JSON has no word for NaN or infinity, so saving one again would damage the file.
+float read_time(const Config& saved) {
+  const float us = saved.number();
+  if (!std::isfinite(us)) saved.refuse("it must be finite");
+  return us;
+}
+
 Choice read_choice(const Config& saved) {
-  Choice choice{saved["tokens"].integer(), {}, saved["us"].number(), saved["default_us"].number()};
+  Choice choice{saved["tokens"].integer(), {}, read_time(saved["us"]), read_time(saved["default_us"])};
   if (const Config schedule = saved["schedule"]) {
     choice.schedule = {schedule["tile_rows"].integer(), schedule["tile_width"].integer(),
                        schedule["blocks_per_sm"].integer(), schedule["task_kib"].integer(),

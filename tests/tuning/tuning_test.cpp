@@ -134,6 +134,15 @@ TEST_F(TuningFile, T3DamageIsAMissWithOneLine) {
   }
 }
 
+TEST_F(TuningFile, ATimeThatCouldNotBeSavedAgainIsRefused) {
+  save(file_, sample_entry());
+  const std::string good = test::read_file(file_);
+  for (const char* time : {"NaN", "Infinity", "1e99"}) {
+    test::write_file(file_, std::string(good).replace(good.find("12.5"), 4, time));
+    EXPECT_THAT(read_saved(file_).problem, ::testing::AllOf(HasSubstr("default_us"), HasSubstr("must be finite")));
+  }
+}
+
 TEST_F(TuningFile, SavingLosesNothing) {
   test::write_file(file_, "someone's notes");
   save(file_, sample_entry());
