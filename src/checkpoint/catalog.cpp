@@ -50,7 +50,7 @@ std::optional<std::pair<bool, int>> consume_layer(std::string_view& name) {
 /// Links may lead anywhere, as those of a hub cache do; the names in an index may not.
 void check_inside(std::string_view shard, const fs::path& index) {
   const fs::path path(shard);
-  if (shard.empty() || shard.find('\0') != std::string_view::npos || path.is_absolute() ||
+  if (shard.find('\0') != std::string_view::npos || path.is_absolute() ||
       std::find(path.begin(), path.end(), "..") != path.end()) {
     fail("{} names the shard {:?}, which leads outside the checkpoint's folder", shown(index), shard);
   }
@@ -109,7 +109,7 @@ void Catalog::read_index() {
   scan_json(MappedFile::open(path).bytes, path, [&](std::span<const std::string> keys, const JsonItem& item) {
     if (keys.size() != 2 || keys[0] != "weight_map") return;
     const auto* shard = std::get_if<std::string_view>(&item);
-    if (shard == nullptr) fail("{} gives no file name for tensor {:?}", shown(path), keys[1]);
+    if (shard == nullptr || shard->empty()) fail("{} gives no file name for tensor {:?}", shown(path), keys[1]);
     auto known = numbers.find(*shard);
     if (known == numbers.end()) {
       check_name(*shard, path);

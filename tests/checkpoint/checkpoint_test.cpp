@@ -236,6 +236,13 @@ TEST_F(Checkpoints, AnIndexCannotLeadOutsideItsFolder) {
   }
 }
 
+TEST_F(Checkpoints, AnIndexThatGivesATensorNoFileNamesIt) {
+  for (const std::string shard : {"null", R"("")"}) {
+    write_file(folder / "model.safetensors.index.json", R"({"weight_map": {"x\u001b": )" + shard + "}}");
+    EXPECT_REFUSED(bare().load({1}), R"(no file name for tensor "x\x1b")");
+  }
+}
+
 TEST_F(Checkpoints, AnIndexPastTheLimitIsRefused) {
   std::string index = R"({"weight_map": {"":"a")";
   for (int i = 0; i < limits::kMaxTensors; ++i) index += R"(,"":"a")";
