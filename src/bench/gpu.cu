@@ -4,24 +4,14 @@
 
 #include <algorithm>
 #include <memory>
-#include <type_traits>
 
-#include "core/cuda.hpp"
+#include "core/jobs.cuh"
 
 namespace moesaic::bench::gpu {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = kJobThreads;
 constexpr int kLanes = 32;
-constexpr std::int64_t kMaxBlocks = 1 << 16;
-
-template <class Job>
-__global__ void thread_per_item(Job job) {
-  const std::int64_t step = std::int64_t{gridDim.x} * kThreads;
-  for (std::int64_t index = std::int64_t{blockIdx.x} * kThreads + threadIdx.x; index < job.size; index += step) {
-    job(index);
-  }
-}
 
 __global__ void warp_per_item(Multiply job) {
   constexpr int kWarps = kThreads / kLanes;
@@ -49,24 +39,6 @@ __global__ void __launch_bounds__(kThreads) read_all(const uint4* data) {
 }
 
 }  // namespace
-
-template <class Job>
-void run(const Job& job) {
-  const auto blocks = [](std::int64_t threads) {
-    return static_cast<unsigned>(std::clamp<std::int64_t>(ceil_div<std::int64_t>(threads, kThreads), 1, kMaxBlocks));
-  };
-  if constexpr (std::is_same_v<Job, Multiply>) {
-    warp_per_item<<<blocks(job.size * kLanes), kThreads>>>(job);
-  } else {
-    thread_per_item<<<blocks(job.size), kThreads>>>(job);
-  }
-  check_cuda(cudaGetLastError(), "launch a bench kernel");
-}
-
-template void run(const Fill&);
-template void run(const DrawRouting&);
-template void run(const Gather&);
-template void run(const Multiply&);
 
 Stream stream() { return cudaStreamPerThread; }
 
@@ -117,3 +89,16 @@ void stream_through(const void* data, std::size_t bytes) {
 }
 
 }  // namespace moesaic::bench::gpu
+
+namespace moesaic {
+
+template <>
+void launch_job(const bench::Multiply& job, Stream stream) {
+  launch_kernel(bench::gpu::warp_per_item, grid_for(job.size * bench::gpu::kLanes), in_order(stream), job);
+}
+
+template void launch_job(const bench::Fill&, Stream);
+template void launch_job(const bench::DrawRouting&, Stream);
+template void launch_job(const bench::Gather&, Stream);
+
+}  // namespace moesaic

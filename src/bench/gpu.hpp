@@ -5,13 +5,16 @@
 #include <vector>
 
 #include "bench/jobs.hpp"
+#include "core/jobs.hpp"
+
+namespace moesaic {
+/// Gives each item a warp.
+template <>
+void launch_job(const bench::Multiply& job, Stream stream);
+}  // namespace moesaic
 
 /// The parts of the bench that need CUDA. Their device is current.
 namespace moesaic::bench::gpu {
-
-/// Runs a job of jobs.hpp on the default stream.
-template <class Job>
-void run(const Job& job);
 
 /// A stream that can be captured, and that keeps its order with the default stream.
 Stream stream();

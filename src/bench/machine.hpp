@@ -4,8 +4,7 @@
 #include <functional>
 
 #include "bench/gpu.hpp"
-#include "core/cuda.hpp"
-#include "core/parallel_for.hpp"
+#include "core/jobs.hpp"
 
 /// Running and timing work, alike on both devices.
 namespace moesaic::bench {
@@ -15,16 +14,9 @@ inline constexpr int kSamples = 7;
 /// Runs a job of jobs.hpp to its end.
 template <class Job>
 void run(Device device, const Job& job) {
-  if (device.is_cuda()) {
-    const DeviceGuard guard(device);
-    if constexpr (kHasCuda) gpu::run(job);
-    synchronize(device);
-    return;
-  }
-  constexpr std::int64_t kBatch = 1024;
-  parallel_for(ceil_div(job.size, kBatch), [&](std::int64_t batch) {
-    for (std::int64_t index = batch * kBatch; index < std::min(job.size, (batch + 1) * kBatch); ++index) job(index);
-  });
+  const DeviceGuard guard(device);
+  run_job(job, device, nullptr);
+  synchronize(device);
 }
 
 /// The stream that timed work goes to.
