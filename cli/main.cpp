@@ -186,6 +186,9 @@ int parse_and_run(int count, char** words) {
 int main(int count, char** words) {
   try {
     return moesaic::cli::parse_and_run(count, words);
+  } catch (const std::bad_alloc&) {
+    moesaic::cli::complain("there is not enough memory");
+    return moesaic::cli::kUnusableInput;
   } catch (const std::exception& error) {
     moesaic::cli::complain(error.what());
     return moesaic::cli::kUnusableInput;

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "moesaic/block.hpp"
+#include "moesaic/parallel.hpp"
 
 namespace moesaic {
 
@@ -15,6 +15,7 @@ namespace limits {
 /// Checkpoint files past these are refused. The largest published checkpoints hold about 300,000 tensors.
 inline constexpr std::int64_t kMaxJsonBytes = 100'000'000;  ///< a safetensors header or a shard index
 inline constexpr std::int64_t kMaxConfigBytes = 16'000'000;
+inline constexpr int kMaxNameBytes = 1024;  ///< of a key, a tensor or a shard
 inline constexpr int kMaxJsonDepth = 32;
 inline constexpr int kMaxTensors = 1'000'000;  ///< also values in a config file
 inline constexpr int kMaxShards = 10'000;
@@ -84,6 +85,8 @@ class Checkpoint {
   /// Packs straight from the mapped files, and returns when the block is ready on any stream. An
   /// `AllocatorScope` decides where its memory comes from.
   [[nodiscard]] Block load(LayerId layer, const LoadOptions& options = {}) const;
+  /// Collective. Reads only this rank's share of the routed experts.
+  [[nodiscard]] ParallelBlock load(LayerId layer, const Parallel& parallel, const LoadOptions& options = {}) const;
 
  private:
   struct Contents;

@@ -44,6 +44,14 @@ struct ExpertsSpec {
   static ExpertsSpec of(const ExpertWeights& weights, const ExpertsOptions& options);
   /// Throws unless this describes a layer that can run. `of` and the constructors do this too.
   void check() const;
+  /// Whether x and h are rounded to FP8. int4 and nvfp4 keep them in BF16 even under FP8 math, which is more exact.
+  [[nodiscard]] bool rounds_to_fp8() const {
+    return math == Math::fp8 && format != Format::int4 && format != Format::nvfp4;
+  }
+  /// Whether their dynamic scales are then powers of two, as the weights' are.
+  [[nodiscard]] bool has_power_of_two_scales() const {
+    return format == Format::fp8_block && scale_dtype == DType::e8m0;
+  }
   /// Bytes of packed storage for one expert on this kind of device.
   [[nodiscard]] std::size_t slot_bytes(Device::Kind device) const;
   /// Enough for any call of up to `max_tokens` tokens.

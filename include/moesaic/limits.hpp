@@ -14,6 +14,9 @@ inline constexpr int kChunkTokens = 16384;
 /// Choices in a chunk, with one more a token for a shared expert.
 inline constexpr int kChunkChoices = 11 * kChunkTokens;
 constexpr int chunk_tokens(int top_k) { return std::min(kChunkTokens, kChunkChoices / (top_k + 1)); }
+/// Of a Parallel, and the tokens that each sends in one exchange.
+inline constexpr int kMaxRanks = 64;
+inline constexpr int kMaxExchangedTokens = 1 << 17;
 /// In unreduced output, each expert's rows start at a multiple of this.
 inline constexpr int kRowAlignment = 8;
 

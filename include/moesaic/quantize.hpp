@@ -2,8 +2,7 @@
 
 #include <optional>
 
-#include "moesaic/tensor.hpp"
-#include "moesaic/weights.hpp"
+#include "moesaic/experts.hpp"
 
 /// Quantising and sharding, on either device. Each operation comes in three forms:
 ///  - `..._layout` checks the arguments and describes the result: row-major tensors whose `data` is null;
@@ -47,6 +46,7 @@ struct Shard {
 
 /// All ranks get the same width: a multiple of 32 and of the scale block, made up with channels that add zero. The
 /// ranks' outputs sum to the whole layer's, so only rank 0 has the down bias.
+int sharded_width(const ExpertsSpec& spec, int ranks);
 ExpertWeights sharded_layout(const ExpertWeights& weights, Shard part);
 void shard(const ExpertWeights& weights, Shard part, const ExpertWeights& out, Stream stream = nullptr);
 OwnedWeights shard(const ExpertWeights& weights, Shard part, Stream stream = nullptr);

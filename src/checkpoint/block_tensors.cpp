@@ -37,8 +37,8 @@ const SafetensorsFile& OpenShards::operator[](int shard) const {
   return *attempt.file;
 }
 
-BlockTensors::BlockTensors(const BlockIndex& index, const OpenShards& shards, std::string prefix)
-    : index_(index), shards_(shards), prefix_(index.empty() ? std::move(prefix) : index.begin()->second.prefix) {}
+BlockTensors::BlockTensors(const BlockIndex& index, const OpenShards& shards, const std::string& prefix)
+    : index_(index), shards_(shards), prefix_(index.empty() ? prefix : index.begin()->second.prefix) {}
 
 bool BlockTensors::has_any_starting(std::string_view start) const {
   const auto next = index_.lower_bound(start);

@@ -50,7 +50,7 @@ std::set<int> shards_of(const BlockIndex& block);
 class BlockTensors {
  public:
   /// `prefix` names the block's tensors where it has none to go by.
-  BlockTensors(const BlockIndex& index, const OpenShards& shards, std::string prefix);
+  BlockTensors(const BlockIndex& index, const OpenShards& shards, const std::string& prefix);
 
   [[nodiscard]] bool has_any_starting(std::string_view start) const;
   /// Whether any expert has a tensor of this pattern.

@@ -124,6 +124,16 @@ struct Checkpoint::Contents {
     info.bytes = bytes;
     return info;
   }
+
+  [[nodiscard]] Block load(LayerId layer, const LoadOptions& options, const std::optional<Share>& share) const {
+    require_supported(options.device);
+    require(catalog.problem().empty(), "{}", catalog.problem());
+    layer = resolve(layer);
+    check_declared(declared_block(model, quantizer, layer));
+    const OpenShards shards = open({&layer, 1});
+    BlockTensors tensors = tensors_of(layer, shards);
+    return StoredBlock(model, quantizer, tensors, layer, options.math).load(options, share);
+  }
 };
 
 Checkpoint::Checkpoint(const fs::path& path) {
@@ -166,14 +176,13 @@ std::vector<std::string> Checkpoint::files(LayerId layer) const {
 }
 
 Block Checkpoint::load(LayerId layer, const LoadOptions& options) const {
-  const Contents& contents = *contents_;
-  require_supported(options.device);
-  require(contents.catalog.problem().empty(), "{}", contents.catalog.problem());
-  layer = contents.resolve(layer);
-  contents.check_declared(declared_block(contents.model, contents.quantizer, layer));
-  const OpenShards shards = contents.open({&layer, 1});
-  BlockTensors tensors = contents.tensors_of(layer, shards);
-  return StoredBlock(contents.model, contents.quantizer, tensors, layer, options.math).load(options);
+  const Block block = contents_->load(layer, options, {});
+  block.check();
+  return block;
+}
+
+ParallelBlock Checkpoint::load(LayerId layer, const Parallel& parallel, const LoadOptions& options) const {
+  return parallel.adopt(contents_->load(layer, options, parallel.share(contents_->model.experts)), options.stream);
 }
 
 }  // namespace moesaic

@@ -109,8 +109,9 @@ std::string excerpt(std::string_view text) {
 }
 
 void check_name(std::string_view name, const fs::path& file) {
-  if (name.size() <= kMaxNameBytes) return;
-  fail("{} has a name of {} bytes; the limit is {}: {}", shown(file), name.size(), kMaxNameBytes, excerpt(name));
+  if (std::ssize(name) <= limits::kMaxNameBytes) return;
+  fail("{} has a name of {} bytes; the limit is {}: {}", shown(file), name.size(), limits::kMaxNameBytes,
+       excerpt(name));
 }
 
 void scan_json(std::string_view text, const fs::path& file, const JsonVisitor& visit) {

@@ -17,10 +17,7 @@
 /// JSON within the limits of checkpoint.hpp: as a stream for long files, and as a tree for short ones.
 namespace moesaic {
 
-/// Of a key, and so of a tensor's name, and of a shard's. Messages repeat names, some once for each layer.
-inline constexpr std::size_t kMaxNameBytes = 1024;
-
-/// Refuses a name past that limit.
+/// Refuses a name past limits::kMaxNameBytes.
 void check_name(std::string_view name, const std::filesystem::path& file);
 
 /// Where an object or an array begins.

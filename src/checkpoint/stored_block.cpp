@@ -76,7 +76,7 @@ StoredBlock::StoredBlock(const Architecture& model, const Quantizer& quantizer, 
   tensors.refuse_unclaimed();
 }
 
-Block StoredBlock::load(const LoadOptions& options) const {
+Block StoredBlock::load(const LoadOptions& options, const std::optional<Share>& share) const {
   const auto on_device = [&](const Tensor& tensor) { return Buffer::copy_of(tensor, options.device, options.stream); };
   Router router = info_.router;
   if (selection_bias_) router.bias = on_device(checked_bias(*selection_bias_));
@@ -84,12 +84,12 @@ Block StoredBlock::load(const LoadOptions& options) const {
     check_table(*table_, info_.experts.experts);
     router.table = on_device(*table_);
   }
-  Block block{
-      .router = router, .experts = routed_.load(info_.activation, options), .router_weight = on_device(router_weight_)};
+  Block block{.router = router,
+              .experts = routed_.load(info_.activation, options, share),
+              .router_weight = on_device(router_weight_)};
   if (logit_bias_) block.router_bias = on_device(checked_bias(*logit_bias_));
   if (shared_) block.shared = shared_->load(info_.activation, options);
   if (shared_gate_) block.shared_gate = on_device(*shared_gate_);
-  block.check();
   synchronize(options.device, options.stream);
   return block;
 }

@@ -16,7 +16,8 @@ class StoredBlock {
               std::optional<Math> math);
 
   [[nodiscard]] const LayerInfo& info() const { return info_; }
-  [[nodiscard]] Block load(const LoadOptions& options) const;
+  /// With only a `share` of the routed experts, if one is given.
+  [[nodiscard]] Block load(const LoadOptions& options, const std::optional<Share>& share) const;
 
  private:
   LayerInfo info_;

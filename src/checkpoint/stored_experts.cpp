@@ -118,12 +118,23 @@ std::vector<float> StoredExperts::largest_input_scales() const {
   return scales;
 }
 
-Experts StoredExperts::load(const Activation& activation, const LoadOptions& options) const {
+Experts StoredExperts::load(const Activation& activation, const LoadOptions& options,
+                            const std::optional<Share>& share) const {
   const std::vector<float> input_scales = spec_.static_scales ? largest_input_scales() : std::vector<float>{};
   // FP8 math rounds 4-bit weights by more than 16-bit scales do.
   const Rounding rounding = options.math || spec_.math == Math::fp8 ? Rounding::allowed : Rounding::refused;
-  const auto slot_bytes = static_cast<std::int64_t>(spec_.slot_bytes(options.device.kind));
-  Experts experts(spec_, Buffer::allocate(DType::u8, options.device, {spec_.experts, slot_bytes}),
+  ExpertsSpec spec = spec_;
+  std::vector<int> held(spec_.experts);
+  std::iota(held.begin(), held.end(), 0);
+  if (share) {
+    held = share->experts;
+    spec.experts = static_cast<int>(held.size());
+    spec.intermediate = sharded_width(spec_, share->part.ranks);
+    spec.first_expert = share->first_slot;
+    spec.total_experts = share->slots;
+  }
+  const auto slot_bytes = static_cast<std::int64_t>(spec.slot_bytes(options.device.kind));
+  Experts experts(spec, Buffer::allocate(DType::u8, options.device, {spec.experts, slot_bytes}),
                   allocate_status_word(options.device));
   // Reloading one slot reads the scalars of all, those yet to be filled included.
   const Tensor headers = experts.storage().slice(1, 0, SlotHeader::kBytes);
@@ -132,12 +143,13 @@ Experts StoredExperts::load(const Activation& activation, const LoadOptions& opt
   experts.set_activation(activation, options.stream);
 
   // One expert at a time, so that no copy of the layer exists beside the packed one.
-  for (int expert = 0; expert < spec_.experts; ++expert) {
+  const bool whole = !share || share->part.ranks == 1;
+  for (int slot = 0; slot < spec.experts; ++slot) {
     Decoder decoder(spec_, quantizer_.zero_offset, rounding);
     std::vector<Weights> parts;
     for (const Projection& projection : projections_) {
-      if (expert + 1 < spec_.experts) read_ahead(projection.of_expert(expert + 1).data);
-      Weights weights = decoder.decode(projection, projection.of_expert(expert));
+      if (whole && slot + 1 < spec.experts) read_ahead(projection.of_expert(held[slot + 1]).data);
+      Weights weights = decoder.decode(projection, projection.of_expert(held[slot]));
       if (spec_.static_scales) {
         weights.input_scale = Tensor::of(&input_scales[parts.size()], DType::fp32, Device::cpu(), {1});
       }
@@ -146,7 +158,7 @@ Experts StoredExperts::load(const Activation& activation, const LoadOptions& opt
     const ExpertWeights weights{.gate = spec_.gated ? std::optional(parts.front()) : std::nullopt,
                                 .up = parts[parts.size() - 2],
                                 .down = parts.back()};
-    experts.reload(weights, {&expert, 1}, options.stream);
+    experts.reload(whole ? OwnedWeights{weights} : shard(weights, share->part), {&slot, 1}, options.stream);
   }
   return experts;
 }

@@ -23,7 +23,8 @@ class StoredExperts {
   void choose_math(std::optional<Math> requested);
 
   [[nodiscard]] const ExpertsSpec& spec() const { return spec_; }
-  [[nodiscard]] Experts load(const Activation& activation, const LoadOptions& options) const;
+  [[nodiscard]] Experts load(const Activation& activation, const LoadOptions& options,
+                             const std::optional<Share>& share = {}) const;
 
  private:
   void adopt_encoding();

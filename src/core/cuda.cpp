@@ -80,6 +80,18 @@ void copy_runs(Runs source, Runs target, std::size_t run_bytes, std::size_t coun
              "copy a tensor");
 }
 
+bool is_idle(Stream stream) {
+  const cudaError_t status = cudaStreamQuery(stream);
+  if (status != cudaErrorNotReady) check_cuda(status, "query a stream");
+  return status == cudaSuccess;
+}
+
+bool is_capturing(Device device, Stream stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  if (device.is_cuda()) check_cuda(cudaStreamIsCapturing(stream, &status), "query a stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
 #else
 
 namespace {
@@ -96,6 +108,8 @@ void wait_for(Stream /*stream*/) { no_cuda(); }
 }  // namespace
 
 void check_cuda(int /*status*/, const char* /*what*/) { no_cuda(); }
+bool is_idle(Stream /*stream*/) { no_cuda(); }
+bool is_capturing(Device /*device*/, Stream /*stream*/) { return false; }
 std::shared_ptr<void> allocate_pinned(std::size_t /*bytes*/) { no_cuda(); }
 void copy_runs(Runs /*source*/, Runs /*target*/, std::size_t /*run_bytes*/, std::size_t /*count*/, Stream /*stream*/) {
   no_cuda();

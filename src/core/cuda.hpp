@@ -52,6 +52,11 @@ std::shared_ptr<void> allocate_bytes(Device device, std::size_t bytes);
 /// Page-locked host memory, which every GPU reads and writes at the same address.
 std::shared_ptr<void> allocate_pinned(std::size_t bytes);
 
+/// Whether all the work on a stream of the current GPU is done.
+bool is_idle(Stream stream);
+/// Whether work for `stream` goes into a graph. Never so on the CPU.
+bool is_capturing(Device device, Stream stream);
+
 /// Sets every byte of a contiguous tensor.
 void fill_bytes(const Tensor& target, int value, Stream stream);
 

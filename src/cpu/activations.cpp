@@ -9,11 +9,6 @@
 namespace moesaic::cpu {
 namespace {
 
-/// int4 and nvfp4 keep their activations in BF16 even under FP8 math, which is more exact than those modes' definition.
-bool multiplies_in_fp8(const ExpertsSpec& spec) {
-  return spec.math == Math::fp8 && spec.format != Format::int4 && spec.format != Format::nvfp4;
-}
-
 void round_to_fp8(std::span<float> values, float scale) {
   for (float& value : values) value = from_e4m3(to_e4m3(value / scale)) * scale;
 }
@@ -42,7 +37,7 @@ void round_to_16_bits(std::span<float> row, Math math) {
 }
 
 void round_for_math(std::span<float> row, const ExpertsSpec& spec, float static_scale) {
-  if (!multiplies_in_fp8(spec)) {
+  if (!spec.rounds_to_fp8()) {
     if (static_scale > 0) {
       for (float& value : row) value = clip(value, kE4m3Max * static_scale);
     }
@@ -50,7 +45,7 @@ void round_for_math(std::span<float> row, const ExpertsSpec& spec, float static_
   } else if (static_scale > 0) {
     round_to_fp8(row, static_scale);
   } else {
-    const bool power_of_two = spec.format == Format::fp8_block && spec.scale_dtype == DType::e8m0;
+    const bool power_of_two = spec.has_power_of_two_scales();
     for (std::size_t first = 0; first < row.size(); first += kActivationGroup) {
       const std::span<float> group = row.subspan(first, std::min<std::size_t>(kActivationGroup, row.size() - first));
       float largest = 0;
@@ -63,7 +58,7 @@ void round_for_math(std::span<float> row, const ExpertsSpec& spec, float static_
 void read_token(const Input& x, std::int64_t token, std::span<float> row, const ExpertsSpec& spec, float static_scale) {
   if (const auto* quantized = std::get_if<Quantized>(&x)) {
     dequantize(*quantized, token, row);
-    if (!multiplies_in_fp8(spec)) round_to_16_bits(row, spec.math);
+    if (!spec.rounds_to_fp8()) round_to_16_bits(row, spec.math);
     return;
   }
   const auto& plain = std::get<Tensor>(x);

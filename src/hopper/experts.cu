@@ -97,7 +97,7 @@ Staging staging_of(const ExpertsCall& call, const SlotLayout& layout, const Arra
                   .target_scales = scratch_at<float>(call, arrangement.scratch.x_scales),
                   .target_channels = layout.gemms[kFirstGemm].blocks * layout.depth,
                   .operand = layout.operand,
-                  .power_of_two_scales = call.spec.format == Format::fp8_block && call.spec.scale_dtype == DType::e8m0};
+                  .power_of_two_scales = call.spec.has_power_of_two_scales()};
   if (call.spec.static_scales) staging.static_scale = &static_cast<const SlotHeader*>(call.storage.data)->x_scale;
   if (quantized != nullptr) {
     staging.scales = Strided::of(quantized->scale);

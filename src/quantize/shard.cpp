@@ -40,11 +40,9 @@ struct Share {
 class Sharding {
  public:
   Sharding(const ExpertWeights& weights, Shard part) : spec_(ExpertsSpec::of(weights, {})), part_(part) {
-    require(part.ranks >= 1, "ranks is {}, but must be at least 1", part.ranks);
+    const std::int64_t width = sharded_width(spec_, part.ranks);
     require(part.rank >= 0 && part.rank < part.ranks, "rank is {}, but must be from 0 to {}", part.rank,
             part.ranks - 1);
-    const std::int64_t step = part.ranks == 1 ? 1 : std::lcm(limits::kWidthStep, std::max(spec_.group, 1));
-    const std::int64_t width = round_up(ceil_div<std::int64_t>(spec_.intermediate, part.ranks), step);
     share_ = {part.rank * width, width};
   }
 
@@ -118,6 +116,12 @@ class Sharding {
 using MaybeTensor = std::optional<Tensor>;
 
 }  // namespace
+
+int sharded_width(const ExpertsSpec& spec, int ranks) {
+  require(ranks >= 1, "ranks is {}, but must be at least 1", ranks);
+  const int step = ranks == 1 ? 1 : std::lcm(limits::kWidthStep, std::max(spec.group, 1));
+  return round_up((spec.intermediate - 1) / ranks + 1, step);
+}
 
 ExpertWeights sharded_layout(const ExpertWeights& weights, Shard part) {
   const Sharding sharding(weights, part);

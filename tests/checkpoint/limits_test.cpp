@@ -8,7 +8,7 @@ namespace {
 struct FileLimits : ::testing::Test, TinyCheckpoint {};
 
 TEST_F(FileLimits, ALongNameIsRefusedWithoutRepeatingIt) {
-  const std::string name(kMaxNameBytes + 1, 'a');
+  const std::string name(limits::kMaxNameBytes + 1, 'a');
   for (const std::string& entry : {'"' + name + R"(": "shard")", R"("tensor": ")" + name + '"'}) {
     write_file(folder / "model.safetensors.index.json", R"({"weight_map": {)" + entry + "}}");
     EXPECT_REFUSED(bare().load({1}), "name of 1025 bytes", "the limit is 1024", "aaa...");

@@ -1,0 +1,10 @@
+#include "core/jobs.cuh"
+#include "parallel/jobs.hpp"
+
+namespace moesaic {
+
+template void launch_job(const parallel::AssignSlots&, Stream);
+template void launch_job(const parallel::PackRecords&, Stream);
+template void launch_job(const parallel::SumRows&, Stream);
+
+}  // namespace moesaic

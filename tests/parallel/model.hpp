@@ -1,0 +1,74 @@
+#pragma once
+
+#include <algorithm>
+
+#include "core/reference.hpp"
+#include "moesaic/parallel.hpp"
+
+namespace moesaic::test {
+
+inline constexpr int kModelExperts = 10;
+inline constexpr int kModelHidden = 288;
+inline constexpr int kModelTopK = 3;
+
+/// A whole block with a gated shared expert, and any rank's share of it.
+class SplitModel {
+ public:
+  /// Every token chooses the experts of `favourites`, as far as they go.
+  SplitModel(const Mode& mode, Device device, const std::vector<int>& favourites = {})
+      : layer_({.mode = mode, .experts = kModelExperts, .hidden = kModelHidden, .intermediate = 160, .biases = true}),
+        whole_{{.top_k = kModelTopK, .renormalize = true}, layer_.on(device)} {
+    Random random(4);
+    std::vector<float> bias(kModelExperts);
+    for (const int expert : favourites) bias[expert] = 2;
+    whole_.router.bias = Buffer::copy_of(from_floats(bias, DType::fp32, {kModelExperts}), device);
+    whole_.router_weight = Buffer::copy_of(random.normal(DType::bf16, {kModelExperts, kModelHidden}, 0.1F), device);
+    whole_.shared = Layer({.experts = 1, .hidden = kModelHidden, .seed = 7}).on(device);
+    whole_.shared_gate = Buffer::copy_of(random.normal(DType::bf16, {1, kModelHidden}, 0.1F), device);
+  }
+
+  [[nodiscard]] Block share(const Share& share) const {
+    Block block = whole_;
+    const Experts cut(shard(layer_.weights_on(device()), share.part), layer_.config.options);
+    ExpertsSpec spec = cut.spec();
+    spec.experts = static_cast<int>(share.experts.size());
+    block.experts = Experts(spec, Buffer::allocate(DType::u8, device(), {spec.experts, cut.storage().shape[1]}));
+    for (int slot = 0; slot < spec.experts; ++slot) {
+      copy(cut.storage().select(0, share.experts[slot]), block.experts.storage().select(0, slot));
+    }
+    return block;
+  }
+
+  [[nodiscard]] ParallelBlock on(const Parallel& parallel) const {
+    return parallel.adopt(share(parallel.share(kModelExperts)));
+  }
+  [[nodiscard]] Device device() const { return whole_.experts.device(); }
+
+  [[nodiscard]] Buffer tokens(std::int64_t count, int seed) const {
+    return Buffer::copy_of(Random(seed).normal(DType::bf16, {count, kModelHidden}), device());
+  }
+
+  [[nodiscard]] ::testing::AssertionResult gives(const BlockInput& input, const Tensor& out) const {
+    const Buffer expected = Buffer::allocate(DType::bf16, device(), out.sizes());
+    whole_.forward(input, expected, Workspace(device(), whole_.workspace_bytes(out.shape[0])));
+    const std::vector<double> errors = row_errors(values_of(out), values_of(expected), kModelHidden);
+    // FP8 rounds h in other groups once its width is cut.
+    const double limit = layer_.config.mode.rounds_to_fp8() ? 0.06 : 0.01;
+    const double worst = errors.empty() ? 0 : std::ranges::max(errors);
+    return worst <= limit ? ::testing::AssertionSuccess()
+                          : ::testing::AssertionFailure() << "a row's error is " << worst;
+  }
+
+  [[nodiscard]] ::testing::AssertionResult matches(const ParallelBlock& block, const Tensor& x,
+                                                   const ParallelCall& call = {}) const {
+    const Guarded out(DType::bf16, device(), {x.shape[0], kModelHidden});
+    block.forward({.x = x}, out, call);
+    return out.guards_intact() ? gives({.x = x}, out) : out.guards_intact();
+  }
+
+ private:
+  Layer layer_;
+  Block whole_;
+};
+
+}  // namespace moesaic::test
