@@ -5,8 +5,9 @@ from .block import Block
 from .checkpoint import load
 from .experts import Activation, Experts, ExpertsSpec, Status, Unreduced, finalize
 from .inputs import PackedIds, Quantized, Workspace, quantize_activations
+from .parallel import Parallel, Share, plan_placement
 from .router import Groups, Router, RouterSpec, routing_methods
-from .tuning import saved_tuning, set_dependent_launch, tune
+from .tuning import saved_tuning, set_dependent_launch, set_max_sms, tune
 from .weights import ExpertWeights, Weights, quantize, shard
 
 __version__: str = _CONSTANTS["version"]
@@ -19,20 +20,24 @@ __all__ = [
     "ExpertsSpec",
     "Groups",
     "PackedIds",
+    "Parallel",
     "Quantized",
     "Router",
     "RouterSpec",
+    "Share",
     "Status",
     "Unreduced",
     "Weights",
     "Workspace",
     "finalize",
     "load",
+    "plan_placement",
     "quantize",
     "quantize_activations",
     "routing_methods",
     "saved_tuning",
     "set_dependent_launch",
+    "set_max_sms",
     "shard",
     "tune",
 ]

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import math
 import numbers
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,12 @@ def crossing(tensor: Tensor) -> Tensor:
     if isinstance(tensor, Tensor) and tensor.dtype in (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2):
         return tensor.view(torch.uint8)
     return tensor
+
+
+def listed(values: Iterable[Any] | Tensor | None) -> list[Any] | None:
+    if values is None:
+        return None
+    return values.tolist() if isinstance(values, Tensor) else list(values)
 
 
 def retyped(error: Exception) -> Exception:

@@ -92,7 +92,9 @@ def _define_out(name: str, outputs: int = 1) -> Callable[..., None]:
 
     def call(*arguments: Any) -> None:
         if _records_gradient(arguments):
-            raise RuntimeError(f"{_INFERENCE_ONLY}: out=, workspace= and unreduced need torch.no_grad()")
+            raise RuntimeError(
+                f"{_INFERENCE_ONLY}: out=, workspace=, unreduced and parallel blocks need torch.no_grad()"
+            )
         if torch.compiler.is_compiling():
             kernel(*arguments)
         else:
@@ -167,3 +169,4 @@ experts_out = _define_out("experts_out")
 unreduced_out = _define_out("unreduced_out", outputs=3)
 finalize_out = _define_out("finalize_out")
 block_out = _define_out("block_out")
+parallel_block_out = _define_out("parallel_block_out")

@@ -11,6 +11,7 @@ import torch
 from ._native import command, device_name
 from .block import Block
 from .experts import Experts
+from .parallel import Parallel, key_of
 from .router import Router
 
 
@@ -22,12 +23,13 @@ def load(
     math: str | None = None,
     draft: bool = False,
     revision: str | None = None,
+    parallel: Parallel | None = None,
 ) -> Block:
     """One MoE block of a checkpoint folder or hub id: router, experts and shared expert.
 
     `device` is PyTorch's default device if absent. `math` is "fp8" where the checkpoint declares FP8 activations, else
     the format's default. `draft` picks among the `mtp.*` blocks. Of a hub repository, at `revision`, only the shards
-    that hold this block are downloaded.
+    that hold this block are downloaded. With `parallel`, every rank of its group loads its own share at the same time.
     """
     target = device_name(torch.get_default_device() if device is None else device)
     folder = metadata_folder(checkpoint, revision)
@@ -35,10 +37,10 @@ def load(
         shards = command("layer_files", path=folder, layer=layer, draft=draft)
         # The folder is named after its commit, so shards and index agree even if the branch has moved since.
         _download(str(checkpoint), shards, revision=Path(folder).name)
-    parts = command("load", path=folder, layer=layer, draft=draft, device=target, math=math)
+    parts = command("load", path=folder, layer=layer, draft=draft, device=target, math=math, parallel=key_of(parallel))
     router = Router._blank()._adopt(parts.pop("router"), parts.pop("bias"), parts.pop("table"))
     experts, shared = (packed and Experts._blank()._adopt(**packed) for packed in map(parts.pop, ("experts", "shared")))
-    return Block._blank()._adopt(router, experts, shared, **parts)
+    return Block._blank()._adopt(router, experts, shared, parallel, **parts)
 
 
 def metadata_folder(checkpoint: str | os.PathLike[str], revision: str | None) -> str:

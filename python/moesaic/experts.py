@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import _ops
 from ._module import Module
-from ._native import command, device_name
+from ._native import command, device_name, listed
 from .inputs import PackedIds, Quantized, Workspace, memory_of, output_dtype, split_input
 from .weights import ExpertWeights, Weights, expert_weights_from
 
@@ -206,9 +206,7 @@ class Experts(Module):
         self, gate: Weights | None, up: Weights, down: Weights, *, slots: Iterable[int] | Tensor | None = None
     ) -> None:
         """Replaces the given slots, or all of them, in place: captured graphs stay valid. Weights may be on the CPU."""
-        if slots is not None:
-            slots = slots.tolist() if isinstance(slots, Tensor) else list(slots)
-        self._command("reload", gate=gate, up=up, down=down, slots=slots)
+        self._command("reload", gate=gate, up=up, down=down, slots=listed(slots))
 
     def unpack(self) -> ExpertWeights:
         """A copy of the weights in their plain layout, with the values they came with. Biases come as float32."""

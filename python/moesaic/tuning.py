@@ -40,3 +40,8 @@ def set_dependent_launch(enabled: bool) -> None:
     A graph keeps the setting that it was captured with.
     """
     command("dependent_launch", enabled=enabled)
+
+
+def set_max_sms(count: int | None) -> None:
+    """Keeps the experts of later calls to so many SMs, and leaves the rest to other streams. No bit changes."""
+    command("max_sms", count=count)

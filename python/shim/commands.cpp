@@ -1,17 +1,17 @@
 /// What Python asks for outside a forward pass. Each command converts its arguments, makes one call of the C++ API and
 /// converts the result.
 
-#include <map>
+#include "commands.hpp"
 
 #include "core/cuda.hpp"
 #include "counters.hpp"
 #include "descriptions.hpp"
-#include "message.hpp"
 #include "moesaic/checkpoint.hpp"
 #include "moesaic/limits.hpp"
 #include "moesaic/quantize.hpp"
 #include "moesaic/tuning.hpp"
 #include "operators.hpp"
+#include "parallel.hpp"
 
 namespace moesaic::shim {
 namespace {
@@ -55,15 +55,6 @@ Activation read_activation(const Argument& from) {
 
 Experts read_experts(const Argument& from) { return experts_from(from["spec"].text(), from["storage"].tensor()); }
 
-Block read_block(const Argument& from) {
-  return {router_from(from["router"].text(), optional_tensor(from["bias"]), optional_tensor(from["table"])),
-          read_experts(from["experts"]),
-          borrow(optional_tensor(from["router_weight"])),
-          borrow(optional_tensor(from["router_bias"])),
-          from["shared"].optional(read_experts),
-          borrow(optional_tensor(from["shared_gate"]))};
-}
-
 LayerId read_layer(const Argument& from) { return {from["layer"].integer(), from["draft"].flag()}; }
 
 Json write(const Weights& weights, Reply& reply) {
@@ -84,6 +75,17 @@ Json write(const ExpertWeights& weights, Reply& reply) {
 
 Json write(const Experts& experts, Reply& reply) {
   return {{"spec", describe(experts.spec(), experts.device())}, {"storage", reply.tensor(experts.storage())}};
+}
+
+Json write(const Block& block, Reply& reply) {
+  return {{"router", describe(block.router)},
+          {"bias", reply.tensor(block.router.bias)},
+          {"table", reply.tensor(block.router.table)},
+          {"experts", write(block.experts, reply)},
+          {"router_weight", reply.tensor(block.router_weight)},
+          {"router_bias", reply.tensor(block.router_bias)},
+          {"shared", block.shared ? write(*block.shared, reply) : Json()},
+          {"shared_gate", reply.tensor(block.shared_gate)}};
 }
 
 Json pack(const Argument& from, Reply& reply) {
@@ -220,15 +222,14 @@ Json load(const Argument& from, Reply& reply) {
   const Device device = read_device(from["device"]);
   const LoadOptions options{
       .device = device, .math = from["math"].optional(read_math), .stream = current_stream(device)};
-  const Block block = Checkpoint(from["path"].text()).load(read_layer(from), options);
-  return {{"router", describe(block.router)},
-          {"bias", reply.tensor(block.router.bias)},
-          {"table", reply.tensor(block.router.table)},
-          {"experts", write(block.experts, reply)},
-          {"router_weight", reply.tensor(block.router_weight)},
-          {"router_bias", reply.tensor(block.router_bias)},
-          {"shared", block.shared ? write(*block.shared, reply) : Json()},
-          {"shared_gate", reply.tensor(block.shared_gate)}};
+  const Checkpoint checkpoint(from["path"].text());
+  const auto key = from["parallel"].optional(&Argument::text);
+  if (!key) return write(checkpoint.load(read_layer(from), options), reply);
+  const ParallelBlock loaded = checkpoint.load(read_layer(from), find_parallel(*key), options);
+  Json parts = write(loaded.block, reply);
+  parts["slots"] = reply.tensor(loaded.slots);
+  parts["loads"] = reply.tensor(loaded.loads);
+  return parts;
 }
 
 Json tune(const Argument& from, Reply& /*reply*/) {
@@ -253,6 +254,11 @@ Json dependent_launch(const Argument& from, Reply& /*reply*/) {
   return {};
 }
 
+Json max_sms(const Argument& from, Reply& /*reply*/) {
+  set_max_sms(from["count"].optional(&Argument::integer<int>));
+  return {};
+}
+
 Json constants(const Argument& /*from*/, Reply& /*reply*/) {
   return {{"version", MOESAIC_VERSION},
           {"chunk_tokens", limits::kChunkTokens},
@@ -260,7 +266,7 @@ Json constants(const Argument& /*from*/, Reply& /*reply*/) {
           {"row_alignment", limits::kRowAlignment}};
 }
 
-const std::map<std::string_view, Json (*)(const Argument&, Reply&)> kCommands{
+const Commands kCommands{
     {"activation", activation},
     {"allocate", allocate},
     {"block_workspace_bytes", block_workspace_bytes},
@@ -270,6 +276,7 @@ const std::map<std::string_view, Json (*)(const Argument&, Reply&)> kCommands{
     {"experts_workspace_bytes", experts_workspace_bytes},
     {"layer_files", layer_files},
     {"load", load},
+    {"max_sms", max_sms},
     {"metadata_files", metadata_files},
     {"pack", pack},
     {"prepare", prepare},
@@ -287,13 +294,23 @@ const std::map<std::string_view, Json (*)(const Argument&, Reply&)> kCommands{
 
 }  // namespace
 
+Block read_block(const Argument& from) {
+  return {router_from(from["router"].text(), optional_tensor(from["bias"]), optional_tensor(from["table"])),
+          read_experts(from["experts"]),
+          borrow(optional_tensor(from["router_weight"])),
+          borrow(optional_tensor(from["router_bias"])),
+          from["shared"].optional(read_experts),
+          borrow(optional_tensor(from["shared_gate"]))};
+}
+
 void command(Stack& stack) {
   const TorchString name = stack.string();
   const TorchString text = stack.string();
   const std::vector<TorchTensor> tensors = stack.tensors();
 
-  const auto found = kCommands.find(name.text());
-  require(found != kCommands.end(), "unknown command {:?}", name.text());
+  const Commands& commands = kCommands.contains(name.text()) ? kCommands : parallel_commands();
+  const auto found = commands.find(name.text());
+  require(found != commands.end(), "unknown command {:?}", name.text());
   const Json arguments = Json::parse(text.text());
   Reply reply;
   const AllocatorScope scope(Reply::allocate);

@@ -94,6 +94,11 @@ class Library {
   library.define<finalize_out>("finalize_out", "Tensor(a!) out, " + parts, "()");
   library.define<block>("_block", block_call, "Tensor");
   library.define<block_out>("block_out", out + block_call, "()");
+  library.define<parallel_block_out>(
+      "parallel_block_out",
+      "Tensor(a!) out, Tensor(b!)? loads, Tensor slots, str parallel, Tensor? all_rank_num_tokens, bool partial, " +
+          block_call,
+      "()");
   library.define<quantize_input>(
       "_quantize_input", "Tensor x, str format, bool power_of_two_scales, float? static_scale, Tensor? token_count",
       "(Tensor, Tensor, Tensor)");

@@ -12,13 +12,19 @@
 #include "descriptions.hpp"
 #include "moesaic/block.hpp"
 #include "moesaic/quantize.hpp"
+#include "parallel.hpp"
 
 namespace moesaic::shim {
 namespace {
 
 std::atomic<bool> dependent_launch = true;
+std::atomic<int> sm_limit = 0;  ///< 0 for none
 
-Launch launch_on(Device device) { return {current_stream(device), dependent_launch.load(std::memory_order_relaxed)}; }
+Launch launch_on(Device device) {
+  Launch launch{current_stream(device), dependent_launch.load(std::memory_order_relaxed)};
+  if (const int limit = sm_limit.load(std::memory_order_relaxed); limit > 0) launch.max_sms = limit;
+  return launch;
+}
 
 std::optional<Tensor> view(const MaybeTensor& tensor, std::string_view name) {
   return tensor ? std::optional(tensor->view(name)) : std::nullopt;
@@ -193,7 +199,7 @@ struct BlockArguments {
     return result;
   }
 
-  void run(const Block& block, const Tensor& data, const Tensor& out, const MaybeTensor& given) const {
+  [[nodiscard]] BlockInput input(const Tensor& data) const {
     BlockInput input{.x = data, .logits = rows(logits, "logits"), .tokens = tokens.tokens()};
     if (const Input converted = options.input(data); const auto* quantized = std::get_if<Quantized>(&converted)) {
       input.quantized = *quantized;
@@ -201,15 +207,24 @@ struct BlockArguments {
     } else {
       require(!unquantized, "unquantized is given, but x is not quantised");
     }
+    return input;
+  }
+
+  void run(const Block& block, const Tensor& data, const Tensor& out, const MaybeTensor& given) const {
     with_workspace(
         given, block.experts.device(), [&] { return block.workspace_bytes(data.shape[0]); },
-        [&](const Workspace& workspace, const Launch& launch) { block.forward(input, out, workspace, launch); });
+        [&](const Workspace& workspace, const Launch& launch) { block.forward(input(data), out, workspace, launch); });
   }
 };
 
 }  // namespace
 
 void set_dependent_launch(bool enabled) { dependent_launch = enabled; }
+
+void set_max_sms(std::optional<int> count) {
+  require(count.value_or(1) >= 1, "count is {}, but must be at least 1, or None", count.value_or(1));
+  sm_limit = count.value_or(0);
+}
 
 void route(Stack& stack) {
   const TorchTensor logits = stack.tensor();
@@ -280,6 +295,28 @@ void block_out(Stack& stack) {
   const MaybeTensor workspace = stack.optional_tensor();
   const BlockArguments arguments{stack};
   arguments.run(arguments.block(), arguments.x.rows("x"), arguments.options.given_output(out.rows("out")), workspace);
+}
+
+void parallel_block_out(Stack& stack) {
+  const TorchTensor out = stack.tensor();
+  const MaybeTensor loads = stack.optional_tensor();
+  const TorchTensor slots = stack.tensor();
+  const TorchString key = stack.string();
+  const MaybeTensor counts = stack.optional_tensor();
+  ParallelCall call{.partial = stack.flag()};
+  const BlockArguments arguments{stack};
+
+  if (const auto given = view(counts, "all_rank_num_tokens")) {
+    expect_dtype("all_rank_num_tokens", *given, {DType::i64});
+    expect_shape("all_rank_num_tokens", *given, {kAnySize});
+    expect_contiguous("all_rank_num_tokens", *given);
+    expect_device("all_rank_num_tokens", *given, Device::cpu());
+    call.all_rank_tokens = {static_cast<const std::int64_t*>(given->data), static_cast<std::size_t>(given->count())};
+  }
+  const ParallelBlock block{
+      find_parallel(key.text()), arguments.block(), {slots.view("slots"), nullptr}, borrow(view(loads, "loads"))};
+  const Tensor target = arguments.options.given_output(out.rows("out"));
+  block.forward(arguments.input(arguments.x.rows("x")), target, call, launch_on(target.device));
 }
 
 void quantize_input(Stack& stack) {

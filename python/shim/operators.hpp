@@ -14,10 +14,12 @@ void finalize(Stack& stack);
 void finalize_out(Stack& stack);
 void block(Stack& stack);
 void block_out(Stack& stack);
+void parallel_block_out(Stack& stack);
 void quantize_input(Stack& stack);
 /// Everything that is not part of a forward pass.
 void command(Stack& stack);
 
 void set_dependent_launch(bool enabled);
+void set_max_sms(std::optional<int> count);
 
 }  // namespace moesaic::shim

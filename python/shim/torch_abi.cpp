@@ -44,6 +44,10 @@ std::int32_t torch_dtype_of(DType dtype) {
   return entry == torch_dtypes().end() ? aoti_torch_dtype_uint8() : entry->second;
 }
 
+std::int32_t torch_type_of(Device device) {
+  return device.is_cuda() ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
+}
+
 Device device_of(AtenTensorHandle handle, std::string_view name) {
   const std::int32_t type = get(aoti_torch_get_device_type, handle);
   if (type == aoti_torch_device_type_cuda()) return Device::cuda(get(aoti_torch_get_device_index, handle));
@@ -80,10 +84,9 @@ TorchTensor TorchTensor::empty(DType dtype, Device device, std::span<const std::
     strides[dim] = count;
     count *= std::max<std::int64_t>(shape[dim], 1);
   }
-  const std::int32_t type = device.is_cuda() ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
   AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(), torch_dtype_of(dtype), type,
-                               device.index, &handle) != AOTI_TORCH_SUCCESS) {
+  if (aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(), torch_dtype_of(dtype),
+                               torch_type_of(device), device.index, &handle) != AOTI_TORCH_SUCCESS) {
     const std::size_t bytes = static_cast<std::size_t>(count) * size_of(dtype);
     throw OutOfMemory(fmt::format("could not allocate {} bytes on {}", bytes, name_of(device)));
   }
@@ -92,6 +95,14 @@ TorchTensor TorchTensor::empty(DType dtype, Device device, std::span<const std::
 
 TorchTensor TorchTensor::bytes(Device device, std::size_t count) {
   return empty(DType::u8, device, std::array{static_cast<std::int64_t>(count)});
+}
+
+TorchTensor TorchTensor::borrowed(const Tensor& view) {
+  AtenTensorHandle handle = nullptr;
+  check(aoti_torch_create_tensor_from_blob(view.data, view.rank, view.shape.data(), view.strides.data(), 0,
+                                           torch_dtype_of(view.dtype), torch_type_of(view.device), view.device.index,
+                                           &handle));
+  return TorchTensor(handle);
 }
 
 std::span<const std::int64_t> TorchTensor::shape() const {

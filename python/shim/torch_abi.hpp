@@ -28,6 +28,8 @@ class TorchTensor {
   /// Row-major and uninitialised, from PyTorch's allocator.
   static TorchTensor empty(DType dtype, Device device, std::span<const std::int64_t> shape);
   static TorchTensor bytes(Device device, std::size_t count);
+  /// For memory that the caller keeps alive.
+  static TorchTensor borrowed(const Tensor& view);
 
   /// `name` is the argument's, for errors.
   [[nodiscard]] Tensor view(std::string_view name) const;

@@ -210,6 +210,17 @@ def test_dependent_launch_changes_no_bit(experts, inputs):
         moesaic.set_dependent_launch(True)
 
 
+def test_a_limit_on_sms_changes_no_bit(experts, inputs):
+    expected = experts(*inputs)
+    with pytest.raises(ValueError, match="count is 0"):
+        moesaic.set_max_sms(0)
+    moesaic.set_max_sms(3)
+    try:
+        assert same_bits(experts(*inputs), expected)
+    finally:
+        moesaic.set_max_sms(None)
+
+
 BAD_CALLS = {
     "x of float32": (TypeError, "x has type float32", lambda e, x, i, g: e(x.float(), i, g)),
     "x of float64": (TypeError, "x has type Double", lambda e, x, i, g: e(x.double(), i, g)),

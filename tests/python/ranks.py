@@ -1,0 +1,133 @@
+"""What each process of test_parallel.py runs: python ranks.py CASE RANK RANKS DEVICE FOLDER [CHECKPOINT ...]"""
+
+import copy
+import os
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from layers import ERROR_LIMITS, EXPERTS, HIDDEN, normal, random_block, random_weights, same_bits, worst_row_error
+
+import moesaic
+
+
+def join(name, rank, ranks):
+    backend = "nccl" if DEVICE == "cuda" else "gloo"
+    dist.init_process_group(backend, init_method=(FOLDER / name).as_uri(), rank=rank, world_size=ranks)
+
+
+def tokens(count, hidden=HIDDEN, seed=None):
+    return normal(count, hidden, seed=RANK if seed is None else seed, device=DEVICE)
+
+
+def assert_close(y, expected, math="bf16"):
+    assert y.shape == expected.shape
+    assert y.numel() == 0 or worst_row_error(y, expected.float()) <= ERROR_LIMITS[math]
+
+
+def share_of_random_block(parallel):
+    whole, (held, tp_rank) = random_block(DEVICE), parallel.share(EXPERTS)
+    weights = {name: moesaic.Weights(part.data[held]) for name, part in random_weights(DEVICE).items()}
+    experts = moesaic.Experts(**moesaic.shard(**weights, rank=tp_rank, ranks=parallel.tp))
+    return whole, moesaic.Block(whole.router, experts, shared=whole.shared, parallel=parallel, **whole._buffers)
+
+
+def checkpoints():
+    counts = [0, 21, 3, 8][:RANKS]
+    for folder in CHECKPOINTS:
+        whole = moesaic.load(folder, layer=1, device=DEVICE)
+        spec = whole.experts.spec
+        for tp in sorted({1, 2, RANKS}):
+            for options in ({"exchange": "all_gather"}, {"exchange": "all_to_all"}, {"same_tokens": True}):
+                block = moesaic.load(folder, layer=1, device=DEVICE, parallel=moesaic.Parallel(8, tp=tp, **options))
+                assert block.experts.spec.experts <= -(-spec.experts * tp // RANKS)
+                x = tokens(11, spec.hidden, 0) if "same_tokens" in options else tokens(counts[RANK], spec.hidden)
+                assert_close(block(x), whole(x), spec.math)
+                if "same_tokens" not in options:
+                    assert same_bits(block(x, all_rank_num_tokens=counts), block(x))
+
+
+def balance():
+    placement = moesaic.plan_placement(torch.ones(EXPERTS), EXPERTS + RANKS - EXPERTS % RANKS, RANKS)
+    parallel = moesaic.Parallel(16, placement=placement)
+    whole, block = share_of_random_block(parallel)
+    x, counts = tokens(9), [9] * RANKS
+    assert parallel.buffer_bytes(block) > 0
+    assert parallel.explain(2, counts_given=True)[0] == "all_gather"
+    y = block(x, all_rank_num_tokens=counts)
+    assert_close(y, whole(x))
+    graph = None
+    if DEVICE == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            block(x, all_rank_num_tokens=counts, out=y)
+
+    before = copy.deepcopy(block)
+    block.place(placement[::-1])
+    assert block.placement() == placement[::-1]
+    assert sum(block.take_loads()) == 9 * RANKS * whole.router.top_k
+    x.copy_(tokens(9, seed=RANK + 50))
+    graph.replay() if graph else block(x, out=y)
+    assert_close(y, whole(x))
+    block.rebalance()
+    assert_close(block(x), whole(x))
+    before.load_state_dict(block.state_dict())
+    assert same_bits(before(x), block(x))
+
+
+def compiled():
+    whole, block = share_of_random_block(moesaic.Parallel(16))
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    run = torch.compile(lambda x, n: block(x, all_rank_num_tokens=n), fullgraph=True, dynamic=True, backend=backend)
+    for base in (3, 7, 20):
+        x = tokens(base + RANK)
+        assert_close(run(x, torch.arange(base, base + RANKS)), whole(x))
+    assert len(graphs) == 1
+
+    experts, shared, tensors = block.experts, block.shared, block._buffers
+    call = torch.empty_like(x), None, tensors["slots"], block.parallel._key, None, False, x
+    layer = experts.storage, experts._description, *block.router._arguments(), block.router_weight, block.router_bias
+    arguments = *call, *layer, shared.storage, shared._description, block.shared_gate
+    torch.library.opcheck(torch.ops.moesaic.parallel_block_out.default, arguments)
+
+
+def faults():
+    """The last rank stalls, and then dies."""
+    parallel = moesaic.Parallel(8, timeout=5)
+    _, block = share_of_random_block(parallel)
+    if RANK == RANKS - 1:
+        while not all((FOLDER / f"noticed{rank}").exists() for rank in range(RANK)):
+            time.sleep(0.05)
+        os._exit(0)
+    with pytest.raises(RuntimeError, match=f"rank {RANKS - 1} is gone, or did not answer within 5 s"):
+        block(tokens(2))
+    (FOLDER / f"noticed{RANK}").touch()
+
+    dist.destroy_process_group()
+    join("survivors", RANK, RANKS - 1)
+    whole, block = share_of_random_block(moesaic.Parallel(8))
+    assert_close(block(tokens(2)), whole(tokens(2)))
+    dist.barrier()
+    if RANK == 1:
+        os._exit(0)
+    with pytest.raises(RuntimeError, match="rank 1 is gone"):
+        block(tokens(2))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    CASES, RANK, RANKS, DEVICE, FOLDER, *CHECKPOINTS = sys.argv[1:]
+    RANK, RANKS, FOLDER = int(RANK), int(RANKS), Path(FOLDER)
+    torch.set_num_threads(1)
+    join("all", RANK, RANKS)
+    for case in CASES.split(","):
+        globals()[case]()
+    dist.barrier()
+    dist.destroy_process_group()
