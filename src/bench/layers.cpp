@@ -52,8 +52,12 @@ double call_us(const Trial& trial, Scope scope, const Launch& launch) {
   return trial.record(scope, launch).median_us() / trial.calls();
 }
 
-/// Long replays vary little, and there are many candidates to get through.
-int samples_for(double replay_us) { return replay_us < 2e3 ? kSamples : 3; }
+/// Long replays vary little, and there are many candidates to get through. All must get the same number, since a GPU is
+/// faster in a short burst.
+int samples_for(const Replay& replay) {
+  const double us = replay.median_us(1);
+  return us < 2e3 ? kSamples : (us < 2e4 ? 3 : 1);
+}
 
 double checked_error(const Trial& trial, const Replay& replay, std::span<const std::int32_t> rows) {
   trial.draw_inputs(1);
@@ -142,9 +146,10 @@ std::vector<Timing> Layers::time_candidates(const Case& call) const {
   const Trial trial(contents_->model, contents_->layers, call);
   std::vector<Timing> timings;
   std::vector<float> first_checksums;
+  int samples = 0;
   for (const Schedule& schedule : hopper::candidate_schedules(workload_of(contents_->layers[0].block, call.tokens))) {
     const Replay replay = trial.record(call.scope, with_schedule(call.launch, schedule));
-    const int samples = timings.empty() ? kSamples : samples_for(timings[0].us * trial.calls());
+    if (timings.empty()) samples = samples_for(replay);
     const double us = replay.median_us(samples) / trial.calls();
     const std::vector<float> checksums = trial.replay_for_checksums(replay);
     if (timings.empty()) first_checksums = checksums;
