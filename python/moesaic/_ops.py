@@ -52,13 +52,6 @@ def _records_gradient(arguments: tuple[Any, ...]) -> bool:
     return False
 
 
-def _call(operator: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    try:
-        return operator(*arguments)
-    except (ValueError, RuntimeError) as error:
-        raise retyped(error) from None
-
-
 def _define(name: str, fake: Callable[[SimpleNamespace], Any]) -> Callable[..., Any]:
     """Registers `fake` and the public twin, and returns a function that calls the right one of the two."""
     kernel = getattr(_ops, f"_{name}").default
@@ -75,12 +68,15 @@ def _define(name: str, fake: Callable[[SimpleNamespace], Any]) -> Callable[..., 
     torch.library.register_fake(kernel, fake_by_name, lib=_library)
     _library.define(str(kernel._schema).removeprefix("moesaic::_"))  # type: ignore[no-untyped-call]
     _library.impl(name, twin, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
-    public = getattr(_ops, name).default
+    public, eager = getattr(_ops, name).default, kernel._op  # the overload itself adds a Python frame
 
     def call(*arguments: Any) -> Any:
         if torch.compiler.is_compiling():
             return public(*arguments)
-        return _call(public if _records_gradient(arguments) else kernel, arguments)
+        try:
+            return (public if _records_gradient(arguments) else eager)(*arguments)
+        except (ValueError, RuntimeError) as error:
+            raise retyped(error) from None
 
     return call
 
@@ -97,9 +93,12 @@ def _define_out(name: str, outputs: int = 1) -> Callable[..., None]:
             )
         if torch.compiler.is_compiling():
             kernel(*arguments)
-        else:
-            _call(kernel, arguments)
-            torch.autograd.graph.increment_version(arguments[:outputs])
+            return
+        try:
+            kernel._op(*arguments)
+        except (ValueError, RuntimeError) as error:
+            raise retyped(error) from None
+        torch.autograd.graph.increment_version(arguments[:outputs])
 
     return call
 

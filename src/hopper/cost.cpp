@@ -21,6 +21,7 @@ constexpr double kDecodeClocks = 310;        ///< for a lone warpgroup, 128 rows
 constexpr double kFp8DecodeClocks = 600;     ///< the same, where an atom has twice the weights
 constexpr double kSharedSmSlowdown = 1.4;    ///< of decoding, when two warpgroups do it at once
 constexpr double kWideStageClocks = 120;     ///< for barriers and draining
+constexpr double kWarpWidthShare = 0.5;      ///< of the decoding time, for a warp's second instruction in each step
 constexpr double kCellShare = 0.6;           ///< of a panel's time that one of its cells takes
 constexpr double kPairSlowdown = 1.04;       ///< of decoding blocks, which wait for each other
 constexpr double kRereadShare = 0.3;         ///< of the cost of an expert's weights, for each further narrow tile
@@ -113,6 +114,7 @@ double CostModel::block_clocks(const Schedule& schedule, double width, bool by_c
   const double multiplying = 4 * panels * width * atoms * (layout_.is_fp8() ? kPromotionSlowdown : 1);
   double decoding = layout_.in_registers ? atoms * (layout_.is_fp8() ? kFp8DecodeClocks : kDecodeClocks) : 0;
   if (by_cell) decoding *= kCellShare;
+  if (geometry.by_warp) decoding *= 1 + kWarpWidthShare * (width / geometry.width_step - 1);
   if (geometry.consumers * schedule.blocks_per_sm > 1) decoding *= kSharedSmSlowdown;
   const double busy = soft_max(multiplying, decoding) + (geometry.is_wide() ? kWideStageClocks : 0);
   return std::max(loading, busy + kLoadingShare * loading) * (team > 1 && layout_.in_registers ? kPairSlowdown : 1);

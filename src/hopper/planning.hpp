@@ -21,6 +21,7 @@ struct Gpu {
   double bytes_per_us = 3.15e6;
 
   static Gpu of(Device device);
+  bool operator==(const Gpu&) const = default;
 };
 
 struct Workload {
@@ -28,6 +29,8 @@ struct Workload {
   int tokens = 0;
   int top_k = 0;
   Gpu gpu{};
+
+  bool operator==(const Workload&) const = default;
 };
 
 Schedule default_schedule(const Workload& workload);

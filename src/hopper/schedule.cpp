@@ -38,8 +38,12 @@ bool is_supported(const Schedule& schedule, const ExpertsSpec& spec) {
 }
 
 Schedule default_schedule(const Workload& workload) {
+  // A model's layers ask the same one after another, and the answer takes a tenth of a call's host time.
+  thread_local Workload last;
+  thread_local Schedule best;
+  if (workload == last) return best;
+  last = workload;
   const CostModel model(workload);
-  Schedule best;
   double least = std::numeric_limits<double>::infinity();
   for_each_shape(model, workload.tokens, [&](const Schedule& schedule) {
     if (const double us = model.microseconds(schedule); us < least) {
