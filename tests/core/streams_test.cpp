@@ -230,6 +230,16 @@ TEST_P(Large, WeightsPastTwoToThe32G2) {
   }
 }
 
+TEST_P(Large, TooLittleGpuMemoryIsNamedAndLosesNothing) {
+  const Layer layer({.mode = kFp8Block});
+  const Experts experts = layer.on(device());
+  const Batch batch = Batch::random(layer.config, 5, 2);
+  const Buffer before = run(experts, batch);
+  EXPECT_THAT([&] { Buffer::allocate(DType::u8, device(), {std::int64_t{1} << 42}); },
+              ::testing::ThrowsMessage<Error>(::testing::HasSubstr("4398046511104 bytes of GPU memory")));
+  EXPECT_TRUE(same_bits(run(layer.on(device()), batch), before));
+}
+
 TEST_P(Large, ManySmallExpertsCalledOftenG5) {
   constexpr int kExperts = 256;
   Layer layer({.mode = kFp8Block, .experts = 1, .hidden = 4096, .intermediate = 256});
