@@ -307,10 +307,7 @@ void parallel_block_out(Stack& stack) {
   const BlockArguments arguments{stack};
 
   if (const auto given = view(counts, "all_rank_num_tokens")) {
-    expect_dtype("all_rank_num_tokens", *given, {DType::i64});
-    expect_shape("all_rank_num_tokens", *given, {kAnySize});
-    expect_contiguous("all_rank_num_tokens", *given);
-    expect_device("all_rank_num_tokens", *given, Device::cpu());
+    expect_array("all_rank_num_tokens", *given, DType::i64, {kAnySize}, Device::cpu());
     call.all_rank_tokens = {static_cast<const std::int64_t*>(given->data), static_cast<std::size_t>(given->count())};
   }
   const ParallelBlock block{

@@ -48,6 +48,14 @@ void expect_contiguous(std::string_view name, const Tensor& tensor) {
        fmt::join(tensor.strides.begin(), tensor.strides.begin() + tensor.rank, ", "));
 }
 
+void expect_array(std::string_view name, const Tensor& tensor, DType dtype, std::initializer_list<std::int64_t> shape,
+                  Device device) {
+  expect_dtype(name, tensor, {dtype});
+  expect_shape(name, tensor, shape);
+  expect_contiguous(name, tensor);
+  expect_device(name, tensor, device);
+}
+
 void expect_dense_rows(std::string_view name, const Tensor& matrix) {
   if (matrix.count() == 0) return;
   require(matrix.strides[1] == 1, "{} has a stride of {} along its rows, but must have 1", name, matrix.strides[1]);

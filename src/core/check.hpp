@@ -56,6 +56,10 @@ void expect_device(std::string_view name, const Tensor& tensor, Device device);
 void expect_aligned(std::string_view name, const Tensor& tensor, std::size_t bytes);
 void expect_contiguous(std::string_view name, const Tensor& tensor);
 
+/// A contiguous tensor of this type and shape, on this device.
+void expect_array(std::string_view name, const Tensor& tensor, DType dtype, std::initializer_list<std::int64_t> shape,
+                  Device device);
+
 inline constexpr std::size_t kVectorBytes = 16;
 
 /// Each row of this matrix is dense and starts at a multiple of kVectorBytes, and no two rows overlap.

@@ -52,14 +52,8 @@ void run_in_chunks(const ExpertsCall& call) {
 }
 
 void check_choices(const Unreduced& parts, std::int64_t tokens, std::int64_t top_k, Device device) {
-  const auto check = [&](std::string_view name, const Tensor& tensor, DType dtype) {
-    expect_dtype(name, tensor, {dtype});
-    expect_shape(name, tensor, {tokens, top_k});
-    expect_contiguous(name, tensor);
-    expect_device(name, tensor, device);
-  };
-  check("the unreduced gates", parts.gates, DType::fp32);
-  check("the unreduced index", parts.index, DType::i32);
+  expect_array("the unreduced gates", parts.gates, DType::fp32, {tokens, top_k}, device);
+  expect_array("the unreduced index", parts.index, DType::i32, {tokens, top_k}, device);
 }
 
 }  // namespace
@@ -82,10 +76,8 @@ Experts::Experts(const ExpertWeights& weights, const ExpertsOptions& options, St
 
 Experts::Experts(const ExpertsSpec& spec, Buffer storage, std::optional<Buffer> status_word)
     : spec_(spec), storage_(std::move(storage)), status_word_(std::move(status_word)) {
-  expect_dtype("storage", storage_, {DType::u8});
-  expect_shape("storage", storage_, {spec.experts, static_cast<std::int64_t>(spec.slot_bytes(device().kind))});
-  expect_contiguous("storage", storage_);
-  expect_device("storage", storage_, device());
+  expect_array("storage", storage_, DType::u8,
+               {spec.experts, static_cast<std::int64_t>(spec.slot_bytes(device().kind))}, device());
   expect_aligned("storage", storage_, backend_for(device().kind).storage_alignment);
   if (status_word_) {
     expect_dtype("status_word", *status_word_, {DType::i32});

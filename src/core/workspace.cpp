@@ -12,10 +12,7 @@ constexpr auto kCounters = static_cast<std::int64_t>(Workspace::kCounterBytes);
 static_assert(Workspace::kCounterBytes % Workspace::kAlignment == 0);
 
 void expect_memory(std::string_view name, const Tensor& memory, Device device, std::int64_t least_bytes) {
-  expect_dtype(name, memory, {DType::u8});
-  expect_shape(name, memory, {kAnySize});
-  expect_contiguous(name, memory);
-  expect_device(name, memory, device);
+  expect_array(name, memory, DType::u8, {kAnySize}, device);
   require(memory.count() >= least_bytes, "{} has {} bytes, but needs at least {}", name, memory.count(), least_bytes);
   expect_aligned(name, memory, device.is_cuda() ? Workspace::kAlignment : kVectorBytes);
 }

@@ -58,15 +58,8 @@ Layer::Layer(Group& own_group, const ParallelBlock& whole, const BlockInput& inp
   check_launch(launch, experts_.spec());
   routing_.check(x.shape[0], x.device);
   const std::int64_t experts = (input.logits ? input.logits->shape[1] : whole.block.router_weight->shape[0]);
-  expect_dtype("slots", whole.slots, {DType::i32});
-  expect_shape("slots", whole.slots, {experts, 1 + group.runs()});
-  expect_contiguous("slots", whole.slots);
-  expect_device("slots", whole.slots, x.device);
-  if (!whole.loads) return;
-  expect_dtype("loads", *whole.loads, {DType::i64});
-  expect_shape("loads", *whole.loads, {experts});
-  expect_contiguous("loads", *whole.loads);
-  expect_device("loads", *whole.loads, x.device);
+  expect_array("slots", whole.slots, DType::i32, {experts, 1 + group.runs()}, x.device);
+  if (whole.loads) expect_array("loads", *whole.loads, DType::i64, {experts}, x.device);
 }
 
 Tensor Layer::buffer(std::size_t offset, DType dtype, std::initializer_list<std::int64_t> shape) const {
