@@ -153,17 +153,11 @@ struct QueueCursor {
 };
 
 /// A warp's place in the ring of stages.
-struct RingCursor {
-  int stage = 0;
-  std::uint32_t parity = 0;
+struct RingCursor : ptx::RingPlace {
   bool has_lapped = false;
 
   __device__ void advance(const Parameters& p) {
-    if (++stage == p.shared.stages) {
-      stage = 0;
-      parity ^= 1;
-      has_lapped = true;
-    }
+    if (RingPlace::advance(p.shared.stages)) has_lapped = true;
   }
 
   [[nodiscard]] __device__ ptx::Barrier& weights_landed() const { return control().weights_landed[stage]; }
@@ -176,7 +170,7 @@ struct RingCursor {
   template <class C>
   __device__ void wait_until_full() const {
     if constexpr (C::kWide) {
-      weights_landed().wait(parity);
+      weights_landed().wait_in_cluster(parity);
     } else {
       weights_landed().wait_with(tokens_landed<C>(), parity);
     }
@@ -188,13 +182,13 @@ struct RingCursor {
     control().weights_landed[earlier < 0 ? earlier + p.shared.stages : earlier].wait(earlier < 0 ? parity ^ 1 : parity);
   }
 
-  __device__ void wait_until_empty() const { control().empty[stage].wait(parity ^ 1); }
+  __device__ void wait_until_empty() const { control().empty[stage].wait_in_cluster(parity ^ 1); }
 
   /// Either block of a pair fills this stage in both, so both must hear that it is free.
   template <class C>
   __device__ void release(const Parameters& p) const {
-    if constexpr (C::kWide) {
-      ptx::arrive_in_all(control().empty[stage], p.team);
+    if (is_paired<C>(p)) {
+      ptx::arrive_in_both(control().empty[stage]);
     } else {
       control().empty[stage].arrive_as_warp();
     }

@@ -17,12 +17,12 @@ __device__ __forceinline__ std::uint32_t draw_ticket(const Parameters& p) {
 __device__ __forceinline__ std::uint32_t share_ticket(std::uint32_t ticket, std::uint32_t turn) {
   ptx::Barrier& mailbox = control().mailbox;
   if (ptx::cluster_rank() == 0) {
-    mailbox.wait(~turn & 1);
+    mailbox.wait_in_cluster(~turn & 1);
     if (ptx::lane() == 0) ptx::send_to(1, &control().ticket, mailbox, ticket);
     return ticket;
   }
   if (ptx::lane() == 0) mailbox.arrive_expecting(sizeof(ticket));
-  mailbox.wait(turn & 1);
+  mailbox.wait_in_cluster(turn & 1);
   ticket = ptx::uniform(control().ticket);
   ptx::arrive_in(0, mailbox, ptx::lane() == 0);
   return ticket;

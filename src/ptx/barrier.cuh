@@ -42,8 +42,17 @@ struct Barrier {
   __device__ void wait(std::uint32_t parity) {
     // As a C++ loop this would look divergent to the compiler, and so would all code after it.
     asm volatile(
-        "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra.uni retry;}" ::
-            "r"(shared_address(&state)),
+        "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra retry;}" ::"r"(
+            shared_address(&state)),
+        "r"(parity)
+        : "memory");
+  }
+
+  /// The same where the cluster's other block arrives too, or copies. It orders shared memory alone, which is free.
+  __device__ void wait_in_cluster(std::uint32_t parity) {
+    asm volatile(
+        "{.reg .pred done; retry: mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, [%0], %1;"
+        "@!done bra retry; fence.acquire.sync_restrict::shared::cluster.cluster;}" ::"r"(shared_address(&state)),
         "r"(parity)
         : "memory");
   }
@@ -52,10 +61,24 @@ struct Barrier {
   __device__ void wait_with(Barrier& other, std::uint32_t parity) {
     asm volatile(
         "{.reg .pred one, two; retry: mbarrier.try_wait.parity.shared::cta.b64 one, [%0], %2;"
-        "mbarrier.try_wait.parity.shared::cta.b64 two, [%1], %2; and.pred one, one, two; @!one bra.uni retry;}" ::"r"(
+        "mbarrier.try_wait.parity.shared::cta.b64 two, [%1], %2; and.pred one, one, two; @!one bra retry;}" ::"r"(
             shared_address(&state)),
         "r"(shared_address(&other.state)), "r"(parity)
         : "memory");
+  }
+};
+
+/// A place in a ring of barriers.
+struct RingPlace {
+  int stage = 0;
+  std::uint32_t parity = 0;
+
+  /// Returns whether a new lap begins.
+  __device__ bool advance(int stages) {
+    if (++stage != stages) return false;
+    stage = 0;
+    parity ^= 1;
+    return true;
   }
 };
 

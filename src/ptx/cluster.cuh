@@ -28,22 +28,21 @@ __device__ __forceinline__ std::uint32_t address_in(int rank, const void* pointe
   return address;
 }
 
-__device__ __forceinline__ void arrive_in(int rank, Barrier& barrier, bool wanted) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(
-                   address_in(wanted ? rank : 0, &barrier)),
-               "r"(int{wanted})
-               : "memory");
+/// Lanes that `want` to arrive in block `rank`, after all that their warp has done in this block's shared memory. A
+/// release of all memory would wait for the warp's global stores.
+__device__ __forceinline__ void arrive_in(int rank, Barrier& barrier, bool wants) {
+  __syncwarp();
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %1, 0; fence.release.sync_restrict::shared::cta.cluster;"
+      "@p mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];}" ::"r"(address_in(wants ? rank : 0, &barrier)),
+      "r"(int{wants})
+      : "memory");
 }
 
-/// `arrive_as_warp` in each of the cluster's one or two `blocks`.
-__device__ __forceinline__ void arrive_in_all(Barrier& barrier, int blocks) {
-  __syncwarp();
-  if constexpr (kEveryLaneArrives) {
-    barrier.arrive();
-    arrive_in(cluster_rank() ^ 1, barrier, blocks == 2);
-  } else {
-    arrive_in(lane(), barrier, lane() < blocks);
-  }
+/// `arrive_as_warp` in both blocks.
+__device__ __forceinline__ void arrive_in_both(Barrier& barrier) {
+  arrive_in(lane() % 2, barrier, kEveryLaneArrives || lane() < 2);
+  if constexpr (kEveryLaneArrives) arrive_in(1 - lane() % 2, barrier, true);
 }
 
 /// One word or two. The barrier there must expect their bytes.
@@ -62,6 +61,7 @@ __device__ __forceinline__ void send_to(int rank, void* place, Barrier& barrier,
 __device__ __forceinline__ void copy_bulk_to_both(void* target, const void* source, std::uint32_t bytes,
                                                   Barrier& barrier, std::uint64_t policy) {
   asm volatile(
+      "fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;"
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4, %5;" ::"r"(shared_address(target)),
       "l"(source), "r"(bytes), "r"(shared_address(&barrier)), "h"(std::uint16_t{3}), "l"(policy)

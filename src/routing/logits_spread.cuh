@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cuda/ptx>
 
 #include "formats/codec/panel.hpp"
 #include "ptx/barrier.cuh"
@@ -57,8 +56,7 @@ struct Inbox {
 
   /// Waits for all the sums.
   __device__ float total(int token, int place) {
-    while (!cuda::ptx::mbarrier_try_wait_parity(cuda::ptx::sem_acquire, cuda::ptx::scope_cluster, &full.state, 0)) {
-    }
+    full.wait_in_cluster(0);
     float sum = 0.0F;
 #pragma unroll
     for (int segment = 0; segment < Spread::kMaxSegments; ++segment) sum += sums[token][segment][place];

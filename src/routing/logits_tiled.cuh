@@ -48,18 +48,6 @@ struct Shared {
   ptx::Barrier empty[kStages];
 };
 
-template <int kStages>
-struct RingPlace {
-  int stage = 0;
-  std::uint32_t parity = 0;
-
-  __device__ void advance() {
-    if (++stage < kStages) return;
-    stage = 0;
-    parity ^= 1;
-  }
-};
-
 __device__ __forceinline__ void load_box(void* target, const CUtensorMap& map, int channel, int row,
                                          ptx::Barrier& barrier) {
   const std::int32_t corner[] = {channel, row};
@@ -70,12 +58,13 @@ __device__ __forceinline__ void load_box(void* target, const CUtensorMap& map, i
 template <DType kType, int kTokens, int kOutputs>
 __device__ __forceinline__ void multiply(Shared<kTokens, kOutputs>& shared, int hidden, float (&totals)[kOutputs / 2]) {
   const int x_offset = ptx::warp() / 4 * kWarpgroupTokens * kRowBytes;
-  RingPlace<Shared<kTokens, kOutputs>::kStages> place;
+  constexpr int kStages = Shared<kTokens, kOutputs>::kStages;
+  ptx::RingPlace place;
   float sums[kOutputs / 2] = {};
 #pragma unroll 1
   for (int start = 0; start < hidden; start += kSegment) {
 #pragma unroll 1
-    for (int channel = start; channel < min(start + kSegment, hidden); channel += kDepth, place.advance()) {
+    for (int channel = start; channel < min(start + kSegment, hidden); channel += kDepth, place.advance(kStages)) {
       const ptx::Matrix x(shared.stages[place.stage].x + x_offset);
       const ptx::Matrix weights(shared.stages[place.stage].weights);
       shared.full[place.stage].wait(place.parity);
@@ -140,8 +129,8 @@ __global__ __launch_bounds__(Shared<kTokens, kOutputs>::kThreads) void kernel(co
   if (ptx::warp() == Memory::kConsumerWarps) {
     if (ptx::lane() != 0) return;
     const CUtensorMap& weights = is_shared_gate ? maps.shared_gate : maps.weight;
-    RingPlace<Memory::kStages> place{.parity = 1};
-    for (int channel = 0; channel < call.hidden; channel += kDepth, place.advance()) {
+    ptx::RingPlace place{.parity = 1};
+    for (int channel = 0; channel < call.hidden; channel += kDepth, place.advance(Memory::kStages)) {
       typename Memory::Stage& stage = shared.stages[place.stage];
       ptx::Barrier& full = shared.full[place.stage];
       shared.empty[place.stage].wait(place.parity);
