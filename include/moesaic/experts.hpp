@@ -102,6 +102,8 @@ class Experts {
  public:
   /// Packs into memory of its own, on the weights' device. The weights are not retained.
   explicit Experts(const ExpertWeights& weights, const ExpertsOptions& options = {}, Stream stream = nullptr);
+  /// The same with every weight zero, for `reload` to fill.
+  Experts(const ExpertsSpec& spec, const Activation& activation, Device device, Stream stream = nullptr);
   /// Adopts the caller's uint8 [experts, slot_bytes] storage: packed earlier, or about to be filled by `reload`.
   /// `status_word` is a zeroed int32 in host memory that the device can write; without one, `status` reports nothing.
   /// Cheap enough to do for each call.

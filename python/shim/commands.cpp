@@ -102,11 +102,7 @@ Json pack(const Argument& from, Reply& reply) {
 Json allocate(const Argument& from, Reply& reply) {
   const ExpertsSpec spec = spec_from(from["spec"].text());
   const Device device = read_device(from["device"]);
-  const auto slot_bytes = static_cast<std::int64_t>(spec.slot_bytes(device.kind));
-  Experts experts(spec, Buffer::allocate(DType::u8, device, {spec.experts, slot_bytes}));
-  fill_bytes(experts.storage(), 0, current_stream(device));
-  experts.set_activation(read_activation(from["activation"]), current_stream(device));
-  return write(experts, reply);
+  return write(Experts(spec, read_activation(from["activation"]), device, current_stream(device)), reply);
 }
 
 /// Does now what a first call would otherwise have to, and clears the status that an earlier layer left at this

@@ -5,7 +5,6 @@
 #include <numeric>
 #include <tuple>
 
-#include "backend/slot_header.hpp"
 #include "checkpoint/decode.hpp"
 #include "files/files.hpp"
 #include "formats/format_table.hpp"
@@ -133,14 +132,7 @@ Experts StoredExperts::load(const Activation& activation, const LoadOptions& opt
     spec.first_expert = share->first_slot;
     spec.total_experts = share->slots;
   }
-  const auto slot_bytes = static_cast<std::int64_t>(spec.slot_bytes(options.device.kind));
-  Experts experts(spec, Buffer::allocate(DType::u8, options.device, {spec.experts, slot_bytes}),
-                  allocate_status_word(options.device));
-  // Reloading one slot reads the scalars of all, those yet to be filled included.
-  const Tensor headers = experts.storage().slice(1, 0, SlotHeader::kBytes);
-  const std::vector<std::uint8_t> zeros(headers.count());
-  copy(Tensor::of(zeros.data(), DType::u8, Device::cpu(), headers.sizes()), headers, options.stream);
-  experts.set_activation(activation, options.stream);
+  Experts experts(spec, activation, options.device, options.stream);
 
   // One expert at a time, so that no copy of the layer exists beside the packed one.
   const bool whole = !share || share->part.ranks == 1;

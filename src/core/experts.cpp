@@ -63,12 +63,14 @@ Buffer allocate_status_word(Device device) {
 }
 
 Experts::Experts(const ExpertWeights& weights, const ExpertsOptions& options, Stream stream)
-    : spec_(ExpertsSpec::of(weights, options)),
-      storage_(allocate_storage(spec_, weights.up.data.device, stream)),
-      status_word_(allocate_status_word(device())) {
-  prepare(spec_, device());
-  set_activation(options.activation, stream);
+    : Experts(ExpertsSpec::of(weights, options), options.activation, weights.up.data.device, stream) {
   reload(weights, {}, stream);
+}
+
+Experts::Experts(const ExpertsSpec& spec, const Activation& activation, Device device, Stream stream)
+    : spec_(spec), storage_(allocate_storage(spec, device, stream)), status_word_(allocate_status_word(device)) {
+  prepare(spec_, device);
+  set_activation(activation, stream);
 }
 
 Experts::Experts(const ExpertsSpec& spec, Buffer storage, std::optional<Buffer> status_word)

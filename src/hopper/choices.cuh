@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "backend/experts_call.hpp"
 #include "formats/elements.hpp"
 #include "hopper/tasks.hpp"
 #include "moesaic/tensor.hpp"
@@ -48,20 +49,20 @@ struct Choice {
 };
 
 /// Routing by place: each expert has `capacity` rows, of which the first few are real.
-struct RowCounts {
-  const std::int32_t* counts;
-  Divisor capacity;
-  std::int64_t scale_gap;  ///< see BatchCounts
+struct RowCounts : BatchCounts {
+  Divisor by_capacity;
+
+  static RowCounts of(const BatchCounts& batches) { return {batches, Divisor::of(batches.capacity)}; }
 
   __device__ explicit operator bool() const { return counts != nullptr; }
 
   [[nodiscard]] __device__ int expert_of(int token) const {
-    const int expert = token / capacity;
-    return token - expert * capacity.value < counts[expert] ? expert : -1;
+    const int expert = token / by_capacity;
+    return token - expert * capacity < counts[expert] ? expert : -1;
   }
 
   [[nodiscard]] __device__ Strided scales_for(int token, Strided scales) const {
-    scales.data = static_cast<const std::byte*>(scales.data) + token / capacity * scale_gap;
+    scales.data = static_cast<const std::byte*>(scales.data) + token / by_capacity * scale_gap;
     return scales;
   }
 };
@@ -74,7 +75,7 @@ struct Inbox : peer::Delivery {
     const int token = row / ranks;
     const int sender = row - token * ranks.value;
     Choice choice{-1, 0.0F};
-    peer::wait(peer::Patience(link), [&] {
+    peer::wait(link, 1, [&] {
       const peer::Letter greeting = peer::greeting_of(link, call, sender);
       const peer::Letter letter = peer::read((call % 2 == 0 ? choices[0] : choices[1]) + pair);
       const bool absent = first_token + token >= greeting.number || greeting.bits != link.signature;

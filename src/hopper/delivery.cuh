@@ -22,7 +22,7 @@ __device__ __forceinline__ bool lets_next_start_late(const Parameters& p) {
 /// Blocks that sort for themselves may differ on a rank that came at the deadline, and so on which tasks exist.
 __device__ __forceinline__ void wait_for_count_or_failure(const peer::Link& link, int& counter, int count) {
   const cuda::atomic_ref<int, cuda::thread_scope_device> seen(counter);
-  peer::wait(peer::Patience(link, peer::kTimeoutsForResults),
+  peer::wait(link, peer::kTimeoutsForResults,
              [&] { return seen.load(cuda::memory_order_acquire) < count ? link.rank : peer::kNobody; });
 }
 
@@ -65,7 +65,8 @@ __device__ __forceinline__ void unblock_sum(const Parameters& p, const Task& tas
 __device__ __forceinline__ void spoil_if_failed(const Parameters& p) {
   const Inbox& inbox = p.choices.inbox;
   if (!inbox.sums || !peer::has_failed(inbox.link)) return;
-  for (int token = 0; token < inbox.own_tokens; ++token) peer::spoil(p.sum.out.row(token), 2 * p.sum.hidden);
+  for (int token = 0; token < inbox.own_tokens; ++token)
+    peer::spoil<uint4>(p.sum.out.row(token), 2 * p.sum.hidden, ptx::lane(), 32);
 }
 
 }  // namespace moesaic::hopper

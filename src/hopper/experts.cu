@@ -30,10 +30,6 @@ bool needs_staging(const ExpertsCall& call, const SlotLayout& layout) {
   return !layout.is_fp8() && (x->dtype != layout.operand || call.spec.static_scales);
 }
 
-RowCounts batches_of(const ExpertsCall& call) {
-  return {call.batches.counts, Divisor::of(call.batches.capacity), call.batches.scale_gap};
-}
-
 Choices choices_of(const ExpertsCall& call, const CallShape& shape) {
   using enum Choices::Source;
   return {
@@ -53,7 +49,7 @@ Choices choices_of(const ExpertsCall& call, const CallShape& shape) {
       .total_experts = call.spec.total_experts,
       .packed = call.packed_ids,
       .source = call.delivery != nullptr ? inbox : (call.scatters() ? batches : ids),
-      .batches = batches_of(call),
+      .batches = RowCounts::of(call.batches),
       .inbox = call.delivery != nullptr ? Inbox{*call.delivery, Divisor::of(call.delivery->link.ranks)} : Inbox{}};
 }
 
@@ -183,7 +179,7 @@ Staging Staging::of(const ExpertsCall& call, const SlotLayout& layout) {
                   .dtype = source.dtype,
                   .tokens = call.tokens,
                   .hidden = call.spec.hidden,
-                  .batches = batches_of(call),
+                  .batches = RowCounts::of(call.batches),
                   .target_channels = layout.gemms[kFirstGemm].blocks * layout.depth,
                   .operand = layout.operand,
                   .power_of_two_scales = call.spec.has_power_of_two_scales()};

@@ -115,7 +115,7 @@ void Group::spoil_if_failed(const Tensor& out, Stream stream) const {
   constexpr std::int64_t kThreads = 256;
   if (!watchdog_ || out.count() == 0) return;
   run_job(SpoilIfFailed{kThreads, fault_.get(), static_cast<std::byte*>(out.data), 2 * out.strides[0], out.shape[0],
-                        static_cast<int>(out.shape[1] / SumRows::kColumns)},
+                        2 * out.shape[1]},
           out.device, stream);
 }
 

@@ -200,15 +200,11 @@ struct SpoilIfFailed {
   std::byte* out;
   std::int64_t out_stride;
   std::int64_t rows;
-  int row_pieces;
+  std::int64_t row_bytes;
 
   MOESAIC_SHARED void operator()(std::int64_t index) const {
     if (*fault == 0) return;
-    Piece nan;
-    std::memset(&nan, 0xFF, sizeof(nan));
-    for (; index < rows * row_pieces; index += size) {
-      store_piece(out + index / row_pieces * out_stride + index % row_pieces * sizeof(Piece), nan);
-    }
+    for (std::int64_t row = 0; row < rows; ++row) peer::spoil<Piece>(out + row * out_stride, row_bytes, index, size);
   }
 };
 

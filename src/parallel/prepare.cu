@@ -1,6 +1,7 @@
 #include "base/launch_kernel.cuh"
 #include "parallel/all_to_all_kernels.hpp"
 #include "peer/link.cuh"
+#include "routing/selection.hpp"
 
 namespace moesaic::parallel {
 namespace {
@@ -19,9 +20,7 @@ __device__ std::uint64_t runs_of(const Preparing& p, int token) {
   std::uint64_t runs = 0;
 #pragma unroll 4
   for (int choice = 0; token < p.plan.tokens && choice < p.ids.shape[1]; ++choice) {
-    const std::int64_t at = token * p.ids.strides[0] + choice * p.ids.strides[1];
-    const std::int64_t id = p.ids.dtype == DType::i64 ? static_cast<const std::int64_t*>(p.ids.data)[at]
-                                                      : static_cast<const std::int32_t*>(p.ids.data)[at];
+    const std::int64_t id = routing::load_integer(p.ids, token * p.ids.strides[0] + choice * p.ids.strides[1]);
     if (id >= 0 && id < p.slots) runs |= std::uint64_t{1} << (static_cast<int>(id) / p.slots_in_run);
   }
   return runs;
@@ -82,7 +81,7 @@ __device__ void swap_counts(const Preparing& p, std::uint64_t call, Counts& coun
   for (int base = 32 * ptx::warp(); base < cells; base += kThreads) {
     const int i = min(base + ptx::lane(), cells - 1);
     peer::Letter letter;
-    peer::wait(peer::Patience(link), [&] {
+    peer::wait(link, 1, [&] {
       letter = peer::read(letters_in(link.own) + i);
       return letter.call == call ? peer::kNobody : i / link.ranks;
     });

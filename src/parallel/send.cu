@@ -185,7 +185,7 @@ __global__ __launch_bounds__(32 * kMaxWarps) void send_kernel(const __grid_const
   for (int rank = threadIdx.x; rank < link.ranks; rank += blockDim.x) memories[rank] = link.own->memories[rank];
   if (blockIdx.x == 0 && ptx::warp() == 0) {
     routing::prefetch_bias(s.inputs[1].selection, ptx::lane());
-    routing::prefetch_array(s.slots.copies, s.inputs[1].selection.experts * (1 + s.slots.runs), ptx::lane());
+    routing::prefetch_words(s.slots.copies, s.inputs[1].selection.experts * (1 + s.slots.runs), ptx::lane());
   }
   const std::uint64_t call = peer::open_call(link);
   ptx::allow_next_kernel();

@@ -21,7 +21,7 @@ struct Summing {
 __global__ __launch_bounds__(32 * kMaxWarps) void sum_returned_kernel(const __grid_constant__ Summing s) {
   const bool failed = !peer::close_call(s.link);
   s.spread.for_each([&](int token, int part) {
-    if (failed) return peer::spoil(s.sum.out.row(token), 2 * s.sum.hidden);
+    if (failed) return peer::spoil<uint4>(s.sum.out.row(token), 2 * s.sum.hidden, ptx::lane(), 32);
     const int row = ptx::lane() < s.plan.fan_out ? s.plan.index[token * s.plan.fan_out + ptx::lane()] : -1;
 #pragma unroll 1
     for (int column = part * kRunColumns; column < s.sum.hidden; column += s.spread.parts * kRunColumns) {

@@ -67,37 +67,22 @@ __device__ __forceinline__ void give_up(const Link& link, std::uint32_t fault) {
   __syncwarp();
 }
 
-/// The deadline of one wait.
-class Patience {
- public:
-  __device__ explicit Patience(const Link& link, int timeouts = 1) : link_(link), timeouts_(timeouts) {}
-
-  /// Called at each try. Gives up, and blames `rank`, once the time is over or the group has failed.
-  __device__ __forceinline__ bool lasts(int rank) {
-    constexpr unsigned kTriesPerLook = 32;
-    if (++tries_ % kTriesPerLook != 0) return true;
-    const std::uint64_t now = ptx::nanoseconds();
-    if (end_ == 0) end_ = now + timeouts_ * link_.timeout_ns;
-    if (fault_of(link_) == 0 && !__any_sync(ptx::kWholeWarp, now > end_)) return true;
-    give_up(link_, Fault::of(Fault::Kind::silent, rank));
-    return false;
-  }
-
- private:
-  const Link& link_;
-  int timeouts_;
-  unsigned tries_ = 0;
-  std::uint64_t end_ = 0;
-};
-
-/// Until `awaited()`, the rank that a lane still needs something from, is kNobody in all lanes.
+/// Until `awaited()`, the rank that a lane still needs something from, is kNobody in all lanes. Gives up, and blames
+/// such a rank, once the time is over or the group has failed.
 template <class Awaited>
-__device__ __forceinline__ void wait(Patience patience, Awaited awaited) {
-  int rank;
+__device__ __forceinline__ void wait(const Link& link, int timeouts, Awaited awaited) {
+  constexpr unsigned kTriesPerLook = 32;
+  std::uint64_t end = 0;
 #pragma unroll 1
-  do {
-    rank = __reduce_max_sync(ptx::kWholeWarp, awaited());
-  } while (rank != kNobody && patience.lasts(rank));
+  for (unsigned tries = 1;; ++tries) {
+    const int rank = __reduce_max_sync(ptx::kWholeWarp, awaited());
+    if (rank == kNobody) return;
+    if (tries % kTriesPerLook != 0) continue;
+    const std::uint64_t now = ptx::nanoseconds();
+    if (end == 0) end = now + timeouts * link.timeout_ns;
+    if (fault_of(link) != 0 || __any_sync(ptx::kWholeWarp, now > end))
+      return give_up(link, Fault::of(Fault::Kind::silent, rank));
+  }
 }
 
 /// The last of a lane's ranks for which `holds`, or kNobody.
@@ -137,7 +122,7 @@ __device__ __forceinline__ void wait_for_own_greeting(const Link& link, std::uin
 /// Gives up on a rank that makes another kind of call, or that has more tokens than this one has allowed for.
 __device__ __forceinline__ void wait_for_greetings(const Link& link, std::uint64_t call, int max_tokens) {
   int odd = kNobody;
-  wait(Patience(link), [&] {
+  wait(link, 1, [&] {
     return find_rank(link, [&](int rank) {
       const Letter greeting = greeting_of(link, call, rank);
       if (greeting.call == call && (greeting.bits != link.signature || greeting.number > max_tokens)) odd = rank;
@@ -169,7 +154,7 @@ __device__ __forceinline__ void raise_all_sent(const Link& link, std::uint64_t t
 /// Afterwards the warp sees what each rank but `skipped` wrote before it raised its flag.
 __device__ __forceinline__ void wait_for_flags(const Link& link, Flags& flags, std::uint64_t wanted, int timeouts = 1,
                                                int skipped = kNobody) {
-  wait(Patience(link, timeouts), [&] {
+  wait(link, timeouts, [&] {
     return find_rank(link,
                      [&](int rank) { return rank != skipped && ptx::in_system(flags[rank]).load(kRelaxed) < wanted; });
   });
@@ -192,11 +177,6 @@ __device__ __forceinline__ bool has_failed(const Link& link) {
   const std::uint32_t fault = fault_of(link);
   if (fault != 0) ptx::in_system(*link.report).store(fault, kRelaxed);
   return fault != 0;
-}
-
-/// Fills a 16-bit row with NaN.
-__device__ __forceinline__ void spoil(std::byte* row, int bytes) {
-  for (int i = ptx::lane(); i < bytes / 16; i += 32) reinterpret_cast<uint4*>(row)[i] = {~0U, ~0U, ~0U, ~0U};
 }
 
 /// For all threads of a kernel that follows the one that sends. Returns whether all that the ranks sent is here.

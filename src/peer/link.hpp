@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include "base/portable.hpp"
 #include "moesaic/limits.hpp"
@@ -28,6 +29,14 @@ struct Fault {
   static constexpr Kind kind(std::uint32_t word) { return static_cast<Kind>(word >> 8); }
   static constexpr int rank(std::uint32_t word) { return static_cast<int>(word & 0xFF); }
 };
+
+/// Sets every bit, which is NaN in any float and -1 in any integer. Each of `threads` takes its share of the words.
+template <class Word>
+MOESAIC_SHARED void spoil(std::byte* data, std::int64_t bytes, std::int64_t thread, std::int64_t threads) {
+  Word ones;
+  std::memset(&ones, 0xFF, sizeof(ones));
+  for (; thread * std::int64_t{sizeof(Word)} < bytes; thread += threads) reinterpret_cast<Word*>(data)[thread] = ones;
+}
 
 /// For each rank, a count that reaches kFlagStep times a call's number once it has finished some kind of writing.
 /// Until then it is short by the parts that are left.

@@ -12,20 +12,24 @@ __device__ __forceinline__ void prefetch_bytes(const void* address, std::uint32_
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
-/// Called by a whole warp.
-__device__ __forceinline__ void prefetch_array(const std::int32_t* words, int count, int lane) {
-  constexpr int kPerSector = 32 / sizeof(*words);
+__device__ __forceinline__ void prefetch_sector(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// A whole warp calls this, for 32-bit words that may be null.
+__device__ __forceinline__ void prefetch_words(const void* words, int count, int lane, std::int64_t stride = 1) {
+  constexpr int kPerSector = 8;
 #pragma unroll 1
-  for (int i = lane * kPerSector; i < count; i += 32 * kPerSector)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(words + i));
+  for (int i = lane * kPerSector; i < count && words != nullptr; i += 32 * kPerSector) {
+    prefetch_sector(static_cast<const std::int32_t*>(words) + i * stride);
+  }
 }
 
 /// Does nothing if the vector is absent.
 __device__ __forceinline__ void prefetch_element(const Tensor& vector, int index) {
   if (vector.data == nullptr) return;
   const auto element = static_cast<std::int64_t>(size_of(vector.dtype));
-  const char* const address = static_cast<const char*>(vector.data) + index * vector.strides[0] * element;
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+  prefetch_sector(static_cast<const char*>(vector.data) + index * vector.strides[0] * element);
 }
 
 }  // namespace moesaic::routing

@@ -179,9 +179,7 @@ __device__ __forceinline__ int select(const Selection& selection, const LaneMap&
 
 /// Called by a whole warp, before it waits for the previous kernel.
 __device__ __forceinline__ void prefetch_bias(const Selection& selection, int lane) {
-  constexpr int kPerSector = 32 / sizeof(float);
-#pragma unroll 1
-  for (int e = lane * kPerSector; e < selection.experts; e += kLanes * kPerSector) prefetch_element(selection.bias, e);
+  prefetch_words(selection.bias.data, selection.experts, lane, selection.bias.strides[0]);
 }
 
 /// Called by a whole warp. Lane j < top_k returns choice j, and the others no expert. kCount is 4, 8, 16 or 32, and at

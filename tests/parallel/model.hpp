@@ -47,7 +47,7 @@ class SplitModel {
     const Experts cut(shard(layer_.weights_on(device()), share.part), layer_.config.options);
     ExpertsSpec spec = cut.spec();
     spec.experts = static_cast<int>(share.experts.size());
-    block.experts = Experts(spec, Buffer::allocate(DType::u8, device(), {spec.experts, cut.storage().shape[1]}));
+    block.experts = Experts(spec, layer_.config.options.activation, device());
     for (int slot = 0; slot < spec.experts; ++slot) {
       copy(cut.storage().select(0, share.experts[slot]), block.experts.storage().select(0, slot));
     }
