@@ -123,6 +123,14 @@ TaskList task_list(const SlotLayout& layout, const CallShape& shape, const Sched
   return tasks;
 }
 
+/// About what memory delivers during the sort. Blocks that decode their weights are too slow to catch up on as much.
+HeadStart head_start(const SlotLayout& layout, int pairs, int blocks_per_sm) {
+  const MatrixLayout& matrix = layout.gemms[kFirstGemm];
+  const int kib_per_sm = (pairs <= kMaxWarpPairs ? 48 : 96) - (layout.in_registers ? 32 : 0);
+  return {Divisor::of(matrix.panels), Divisor::of(pairs), matrix.blocks * layout.block_bytes,
+          (kib_per_sm << 10) / blocks_per_sm};
+}
+
 }  // namespace
 
 int x_row_bytes(const SlotLayout& layout) {
@@ -174,6 +182,7 @@ Arrangement arrange(const ExpertsSpec& spec, const SlotLayout& layout, const Cal
       result.by_cell[gemm] = goes_by_cell(load, layout.gemms[gemm], result.blocks);
   }
   result.local_sort = !wide && shape.pairs() <= kMaxLocalPairs;
+  if (result.local_sort) result.head_start = head_start(layout, shape.pairs(), schedule.blocks_per_sm);
   result.max_tiles = max_tiles(shape, schedule.tile_width);
   result.max_rows = max_rows(shape);
   result.shared = result.local_sort ? shared_layout(layout, schedule, shape.pairs(), result.max_tiles)

@@ -20,6 +20,8 @@ inline constexpr int kControlBytes = 1024;
 /// Room for the sort's own arrays, which borrow the ring before it is used.
 inline constexpr int kSortBytes = 40 * 1024;
 inline constexpr int kMaxSortChunks = 64;
+/// One warp sorts so many.
+inline constexpr int kMaxWarpPairs = 32;
 /// With more, marking Y costs what polling it saves.
 inline constexpr int kMaxPolledPairs = 128;
 
@@ -72,6 +74,7 @@ struct Arrangement {
   Geometry geometry;
   TileCut cut;
   TaskList tasks;
+  HeadStart head_start;
   SharedLayout shared;
   ScratchLayout scratch;
   int blocks;

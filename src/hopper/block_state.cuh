@@ -78,21 +78,25 @@ struct Control {
   QueueSlot queue[kQueueDepth];
   float4 block_scales[kMaxStages][2];
   ptx::Barrier weights_landed[kMaxStages];
-  ptx::Barrier tokens_landed[kMaxStages];  ///< wide blocks count tokens with the weights
+  union {
+    ptx::Barrier tokens_landed[kMaxStages];  ///< wide blocks count tokens with the weights
+    ptx::Barrier other_empty[kMaxStages];    ///< in a pair
+  };
   ptx::Barrier empty[kMaxStages];
   ptx::Barrier staging_full;
   ptx::Barrier staging_empty;
-  ptx::Barrier mailbox;  ///< in a pair's second block, a ticket has come; in its first, the last one was read
+  ptx::Barrier mailbox;      ///< in a pair's second block, a ticket has come; in its first, the last one was read
+  ptx::Barrier rows_landed;  ///< of a delivery, and with them the sum's targets
   std::uint32_t ticket;
   int tile_count;
   std::uint64_t call;  ///< of a delivery
 
   template <class C>
-  __device__ void init(int lane, int team) {
+  __device__ void init(int lane) {
     if (lane < kMaxStages) {
       weights_landed[lane].init(C::kWide ? 1 + 32 : 1);
-      tokens_landed[lane].init(32);
-      empty[lane].init_for_warps(team * C::kConsumerWarps);
+      (C::kWide ? other_empty : tokens_landed)[lane].init(C::kWide ? 1 : 32);
+      empty[lane].init_for_warps(C::kConsumerWarps);
     }
     if (lane < kQueueDepth) {
       queue[lane].published.init_for_warps(1);
@@ -104,6 +108,7 @@ struct Control {
       staging_full.init_for_warps(C::kConsumerWarps);
       staging_empty.init_for_warps(1);
       mailbox.init(1);
+      if constexpr (C::kMayScatter) rows_landed.init_for_warps(1);
     }
   }
 };
@@ -182,17 +187,16 @@ struct RingCursor : ptx::RingPlace {
     control().weights_landed[earlier < 0 ? earlier + p.shared.stages : earlier].wait(earlier < 0 ? parity ^ 1 : parity);
   }
 
-  __device__ void wait_until_empty() const { control().empty[stage].wait_in_cluster(parity ^ 1); }
+  __device__ void wait_until_empty() const { control().empty[stage].wait(parity ^ 1); }
 
-  /// Either block of a pair fills this stage in both, so both must hear that it is free.
-  template <class C>
-  __device__ void release(const Parameters& p) const {
-    if (is_paired<C>(p)) {
-      ptx::arrive_in_both(control().empty[stage]);
-    } else {
-      control().empty[stage].arrive_as_warp();
-    }
+  /// Either block of a pair fills this stage's weights in both. Their schedulers tell each other that it is empty,
+  /// which keeps the fence for that out of the consumers' loop.
+  __device__ void wait_until_other_is_empty() const {
+    ptx::arrive_in_other(control().other_empty[stage]);
+    control().other_empty[stage].wait_in_cluster(parity);
   }
+
+  __device__ void release() const { control().empty[stage].arrive_as_warp(); }
 
   [[nodiscard]] __device__ std::byte* weights(const Parameters& p) const {
     return shared_at(kControlBytes + stage * p.shared.stage_bytes);

@@ -19,8 +19,7 @@ class Consumer {
       const Task task = queue.wait();
       if (task.range.kind == TaskKind::stop) return;
       if (task.range.kind == TaskKind::combine) {
-        if (is_delivered<C>(p_)) queue.slot().unblocked.wait(queue.parity());
-        combine(task.range);
+        combine(task.range, queue);
       } else {
 #pragma unroll 1
         for (int row_tile = task.range.begin; row_tile < task.range.end; ++row_tile) gemm(task, row_tile);
@@ -54,7 +53,7 @@ class Consumer {
                                           Accumulators<C>& totals) {
     if constexpr (C::kWide && C::kFp8) {
       // An FP8 scale spans both warpgroups' channels. The finisher joins them, so neither waits for the other.
-      control().staging_empty.wait(staging_parity_ ^= 1);
+      control().staging_empty.wait(ptx::uniform(staging_parity_ ^= 1));
       epilogue.store_h(totals, half, staging_of(p_), index(), 0);
       control().staging_full.arrive_as_warp();
     } else {
@@ -66,7 +65,7 @@ class Consumer {
   __device__ void skip_stages(int blocks) {
     for (; blocks > 0; blocks -= C::kStageBlocks, ring_.advance(p_)) {
       ring_.wait_until_full<C>();
-      ring_.release<C>(p_);
+      ring_.release();
     }
   }
 
@@ -78,7 +77,7 @@ class Consumer {
   }
 
   /// Each warp fetches its next targets beside the present rows.
-  __device__ __forceinline__ void combine(const TaskRange& range) const {
+  __device__ __forceinline__ void combine(const TaskRange& range, QueueCursor queue) const {
     constexpr int kPieces = C::kGeometry.run_pieces();
     constexpr ptx::Seen kWriters =
         C::kWide ? ptx::Seen::later : (C::kMayScatter ? ptx::Seen::in_system : ptx::Seen::in_gpu);
@@ -87,7 +86,9 @@ class Consumer {
     const int first_column = range.slab * p_.tasks.slab_columns;
     const int columns = min(p_.tasks.slab_columns, p_.sum.hidden - first_column);
     const int first_y_column = p_.tasks.y_column(range.slab);
+    if (is_delivered<C>(p_)) control().rows_landed.wait(0);
     Target next = target_of(item);
+    if (is_delivered<C>(p_)) queue.slot().unblocked.wait(queue.parity());
 #pragma unroll 1
     do {
       const int token = item / p_.tasks.slab_runs;

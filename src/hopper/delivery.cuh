@@ -26,24 +26,14 @@ __device__ __forceinline__ void wait_for_count_or_failure(const peer::Link& link
              [&] { return seen.load(cuda::memory_order_acquire) < count ? link.rank : peer::kNobody; });
 }
 
-/// What the consumers read besides the results was written before all the weights went through L2.
-__device__ __forceinline__ void prefetch_for_sum(const Parameters& p, const TaskRange& range) {
-  const Inbox& inbox = p.choices.inbox;
-  const int item = range.begin + ptx::lane();
-  const auto* const targets = static_cast<const Target*>(inbox.targets);
-  if (item < range.end) ptx::prefetch_to_l1(targets + item / p.tasks.slab_runs * p.sum.per_token);
-  ptx::prefetch_to_l1(&inbox.link.own->fault);
-}
-
-/// For the first loader, which has seen the rows arrive and with them the sum's targets. Waits until all ranks have
-/// written this slab of their results; its first task tells them when this one has. Consumers that poll go ahead, and
-/// rely on the deadline here.
+/// For the first loader. Waits until all ranks have written this slab of their results; its first task tells them when
+/// this one has. Consumers that poll go ahead, and rely on the deadline here.
 template <class C>
 __device__ __forceinline__ void unblock_sum(const Parameters& p, const Task& task, QueueSlot& slot) {
   const peer::Link& link = p.choices.inbox.link;
   const bool polls = !C::kWide && p.sum.polled;
   if (polls) slot.unblocked.arrive_as_warp();
-  if constexpr (!C::kWide) prefetch_for_sum(p, task.range);
+  ptx::prefetch_to_l2(&link.own->fault);  // the weights have pushed it out
   peer::wait_for_greetings(link, control().call, p.choices.inbox.most_tokens);
   if (!polls || link.ranks > 1) {
     const int slab = task.range.slab;

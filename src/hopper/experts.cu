@@ -97,7 +97,8 @@ FusedRouting select_or_defer(const ExpertsCall& call, const Arrangement& arrange
   if (!call.selection) return {};
   const std::optional<routing::LaneMap> map = routing::LaneMap::of(*call.selection);
   if (arrangement.local_sort && call.tokens <= FusedRouting::kMaxTokens && map && map->is_small()) {
-    return {call.tokens, *map, *call.selection};
+    const bool rehearses = map->vectors && 32 * call.tokens < arrangement.geometry.threads();
+    return {call.tokens, *map, *call.selection, rehearses ? call.storage.data : nullptr};
   }
   routing::choose(*call.selection, {*call.ids, *call.gates}, call.launch);
   return {};
@@ -140,7 +141,8 @@ Parameters parameters_of(const ExpertsCall& call, const SlotLayout& layout, cons
                .local_sort = arrangement.local_sort,
                .plan = {scratch_at<int>(call, scratch.progress), scratch_at<Tile>(call, scratch.tiles),
                         scratch_at<int>(call, scratch.entries), scratch_at<Target>(call, scratch.targets)},
-               .progress = scratch_at<Progress>(call, scratch.progress + sizeof(int))};
+               .progress = scratch_at<Progress>(call, scratch.progress + sizeof(int)),
+               .head_start = arrangement.head_start};
   if (const peer::Delivery* delivery = call.delivery; delivery != nullptr) {
     read_staged(p, {delivery->rows, delivery->row_pitch}, {delivery->rows + x_row_bytes(layout), delivery->row_pitch});
   } else if (arrangement.staged) {

@@ -23,7 +23,7 @@ __global__ __launch_bounds__(C::kThreads,
   const std::uint64_t call = p.choices.begin_kernel<C::kMayScatter>(lets_next_start_late<C>(p));
   if (is_delivered<C>(p) && threadIdx.x == 0) control().call = call;
   set_up_block<C>(p, warp);
-  p.choices.wait_for_turn<C::kMayScatter>(call, !C::kWide && p.local_sort);
+  if (!is_rehearsing<C>(p, warp)) p.choices.wait_for_turn<C::kMayScatter>(call, !C::kWide && p.local_sort);
 
   const std::uint32_t ticket = warp == kScheduler ? draw_ticket<C>(p) : 0;
   if constexpr (!C::kWide) {

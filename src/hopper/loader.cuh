@@ -14,7 +14,10 @@ class Loader {
       : p_(p), index_(index), turns_(min(C::kLoaders, p.shared.stages)) {}
 
   __device__ void run() {
-    if (is_delivered<C>(p_)) peer::wait_for_rows_sent(p_.choices.inbox.link, control().call);
+    if (is_delivered<C>(p_)) {
+      peer::wait_for_rows_sent(p_.choices.inbox.link, control().call);
+      if (index_ == 0) control().rows_landed.arrive_as_warp();
+    }
     for (QueueCursor queue;; queue.advance()) {
       const Task task = queue.wait();
       const TaskKind kind = task.range.kind;

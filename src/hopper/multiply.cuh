@@ -75,7 +75,7 @@ class Multiplier {
         RingCursor after = ring;
         after.advance(p_);
         loop.template step<C::kStageBlocks>(view(ring, 0), [&] { return wait_for(blocks > 0 ? after : ring); });
-        ring.release<C>(p_);
+        ring.release();
         ring = after;
       } while (blocks >= C::kStageBlocks);
     }
@@ -85,7 +85,7 @@ class Multiplier {
       for (int block = 0; block < blocks; ++block) {
         loop.template step<1>(view(ring, block), [&] { return view(ring, min(block + 1, blocks - 1)); });
       }
-      ring.release<C>(p_);
+      ring.release();
       ring.advance(p_);
     }
   }

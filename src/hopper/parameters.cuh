@@ -64,6 +64,7 @@ struct FusedRouting {
   int tokens = 0;  ///< 0 where the ids are given
   routing::LaneMap map{};
   routing::Selection selection{};
+  void* stand_in = nullptr;  ///< for a rehearsal by the last warp, if that has no token
 };
 
 struct Parameters {
@@ -97,9 +98,14 @@ struct Parameters {
   Plan plan;  ///< with `progress`, unused if `local_sort`
   Progress* progress;
   FusedRouting routing;
+  HeadStart head_start;
 
   [[nodiscard]] __device__ const Operand& h() const { return operands[kSecondGemm]; }
   [[nodiscard]] __device__ const SlotHeader& header() const { return *reinterpret_cast<const SlotHeader*>(slots); }
+
+  [[nodiscard]] __device__ const std::byte* slot_of(int expert) const {
+    return expert == choices.experts ? shared_slot : slots + expert * slot_stride;
+  }
 
   [[nodiscard]] __device__ std::byte* home_of(int pair) const {
     const Inbox& inbox = choices.inbox;

@@ -24,7 +24,9 @@ __device__ __forceinline__ std::uint32_t share_ticket(std::uint32_t ticket, std:
   if (ptx::lane() == 0) mailbox.arrive_expecting(sizeof(ticket));
   mailbox.wait_in_cluster(turn & 1);
   ticket = ptx::uniform(control().ticket);
-  ptx::arrive_in(0, mailbox, ptx::lane() == 0);
+  __syncwarp();
+  if (ptx::is_elected()) ptx::arrive_in_other(mailbox);
+  __syncwarp();
   return ticket;
 }
 
@@ -81,7 +83,7 @@ __device__ void schedule(const Parameters& p, std::uint32_t ticket) {
       if (!is_delivered<C>(p)) wait_for_y<C>(p, task, tiles);
     } else if (kind != TaskKind::stop) {
       task.tile = plan.tiles[task.range.tile];
-      task.slot = task.tile.expert == p.choices.experts ? p.shared_slot : p.slots + task.tile.expert * p.slot_stride;
+      task.slot = p.slot_of(task.tile.expert);
     }
     if (is_paired<C>(p)) take_half<C>(task);
 

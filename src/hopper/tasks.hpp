@@ -51,6 +51,29 @@ struct TileCut {
   }
 };
 
+/// Memory would idle while blocks sort for themselves. So as soon as they know the first pairs' experts, they have L2
+/// fetch the start of each of those panels, for whichever block gets it.
+struct HeadStart {
+  Divisor panels;
+  Divisor pairs;
+  int panel_bytes;
+  int bytes;  ///< for each block
+
+  struct Share {
+    int pair;
+    std::int64_t offset;  ///< in the first GEMM's data
+    int bytes;            ///< not positive for none
+  };
+
+  [[nodiscard]] MOESAIC_SHARED Share of(int block) const {
+    const int turn = block / panels;
+    const int lap = turn / pairs;
+    const int left = panel_bytes - lap * bytes;
+    return {turn - lap * pairs.value, std::int64_t{block - turn * panels.value} * panel_bytes + panel_bytes - left,
+            left < bytes ? left : bytes};
+  }
+};
+
 enum class TaskKind : std::int32_t { first_gemm, second_gemm, combine, stop };
 
 /// A GEMM task multiplies one tile by the row tiles [begin, end). A combine task sums the items [begin, end) of a slab.

@@ -26,8 +26,10 @@ class WeightStream {
         const int blocks = C::kStageBlocks == 1 ? 1 : min(C::kStageBlocks, left);
         if constexpr (!C::kWide) ring_.wait_for_earlier_weights(p_);
         ring_.wait_until_empty();
+        if (is_paired<C>(p_)) ring_.wait_until_other_is_empty();
         // A bulk copy is not otherwise ordered after the consumers' ordinary loads.
-        if constexpr (C::Codec::kInRegisters || C::Codec::kBlockScales) ptx::fence_shared_proxy_if(ring_.has_lapped);
+        if constexpr (C::Codec::kInRegisters || C::Codec::kBlockScales)
+          ptx::fence_shared_proxy_if(ring_.has_lapped && !is_paired<C>(p_));
         ring_.weights_landed().arrive_expecting(panels * blocks * bytes);
 #pragma unroll
         for (int i = 0; i < C::kConsumers; ++i) {

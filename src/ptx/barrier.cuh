@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <cuda/ptx>
 
+#include "ptx/grid.cuh"
+
 namespace moesaic::ptx {
 
 __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
@@ -38,9 +40,14 @@ struct Barrier {
   /// Arrives once this thread's earlier `copy_async` calls have landed.
   __device__ void arrive_after_copies() { cuda::ptx::cp_async_mbarrier_arrive_noinc(&state); }
 
+  /// The whole warp calls this, and gets one answer.
+  [[nodiscard]] __device__ bool completes_within(std::uint32_t parity, std::uint32_t nanoseconds) {
+    return __all_sync(kWholeWarp, cuda::ptx::mbarrier_try_wait_parity(&state, parity, nanoseconds));
+  }
+
   /// Returns once the phase of that parity is complete. A new barrier counts parity 1 as complete.
   __device__ void wait(std::uint32_t parity) {
-    // As a C++ loop this would look divergent to the compiler, and so would all code after it.
+    // As a C++ loop, or with a parity that lanes seem to differ on, all code after this would look divergent.
     asm volatile(
         "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra retry;}" ::"r"(
             shared_address(&state)),

@@ -28,21 +28,14 @@ __device__ __forceinline__ std::uint32_t address_in(int rank, const void* pointe
   return address;
 }
 
-/// Lanes that `want` to arrive in block `rank`, after all that their warp has done in this block's shared memory. A
-/// release of all memory would wait for the warp's global stores.
-__device__ __forceinline__ void arrive_in(int rank, Barrier& barrier, bool wants) {
-  __syncwarp();
+/// For one thread. Releases this block's shared memory alone, and to bulk copies too: a release of all memory would
+/// wait for global stores.
+__device__ __forceinline__ void arrive_in_other(Barrier& barrier) {
   asm volatile(
-      "{.reg .pred p; setp.ne.b32 p, %1, 0; fence.release.sync_restrict::shared::cta.cluster;"
-      "@p mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];}" ::"r"(address_in(wants ? rank : 0, &barrier)),
-      "r"(int{wants})
+      "fence.release.sync_restrict::shared::cta.cluster;"
+      "fence.proxy.async::generic.release.sync_restrict::shared::cta.cluster;"
+      "mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];" ::"r"(address_in(cluster_rank() ^ 1, &barrier))
       : "memory");
-}
-
-/// `arrive_as_warp` in both blocks.
-__device__ __forceinline__ void arrive_in_both(Barrier& barrier) {
-  arrive_in(lane() % 2, barrier, kEveryLaneArrives || lane() < 2);
-  if constexpr (kEveryLaneArrives) arrive_in(1 - lane() % 2, barrier, true);
 }
 
 /// One word or two. The barrier there must expect their bytes.
@@ -57,7 +50,7 @@ __device__ __forceinline__ void send_to(int rank, void* place, Barrier& barrier,
   }
 }
 
-/// `copy_bulk` into both blocks, for one read of L2.
+/// `copy_bulk` into both blocks, for one read of L2. The other has released the target with `arrive_in_other`.
 __device__ __forceinline__ void copy_bulk_to_both(void* target, const void* source, std::uint32_t bytes,
                                                   Barrier& barrier, std::uint64_t policy) {
   asm volatile(

@@ -79,8 +79,13 @@ __device__ __forceinline__ void store(void* target, Bits bits) {
 #undef MOESAIC_STORE
 }
 
-__device__ __forceinline__ void prefetch_to_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(address)) : "memory");
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
+/// Into L2. The address and `bytes` are multiples of 16.
+__device__ __forceinline__ void prefetch_bulk(const void* address, std::uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(address)), "r"(bytes));
 }
 
 /// Lets L2 drop 128 aligned bytes without writing them back. They are undefined afterwards.

@@ -24,6 +24,9 @@ __device__ __forceinline__ int not_hoisted(int value) {
   return value;
 }
 
+/// Unlike __syncthreads, warps may come to this from different places.
+__device__ __forceinline__ void sync_block() { asm volatile("barrier.sync 1;" ::: "memory"); }
+
 /// Lets the next kernel in the stream start its own prologue.
 __device__ __forceinline__ void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 

@@ -47,7 +47,7 @@ __global__ __launch_bounds__(kWarps* kLanes) void kernel(const __grid_constant__
   for (int o = 0; o < kOutputs; ++o) {
     weight_rows[o] = call.weights_of(min(first_output + o, call.outputs() - 1));
     if (first_token == 0 && ptx::lane() == 0) {
-      prefetch_bytes(weight_rows[o].data, call.hidden * size_of(weight_rows[o].dtype));
+      ptx::prefetch_bulk(weight_rows[o].data, call.hidden * size_of(weight_rows[o].dtype));
     }
   }
   ptx::wait_for_previous_kernel();

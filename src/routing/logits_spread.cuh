@@ -128,7 +128,7 @@ __global__ __launch_bounds__(Spread::kMaxWarps* kLanes) void kernel(const __grid
 #pragma unroll
   for (int i = 0; i < Spread::kOutputs / kRowsAtOnce; ++i) {
     weights[i] = call.weights_of(min(first_output + i * kRowsAtOnce + row, call.outputs() - 1)).data + start;
-    if (segment < segments && ptx::lane() % 8 == 0) prefetch_bytes(weights[i], bytes);
+    if (segment < segments && ptx::lane() % 8 == 0) ptx::prefetch_bulk(weights[i], bytes);
   }
   if (own_output < call.experts) prefetch_element(call.bias, own_output);
   const char* const x = Row::of(call.x, first_token).data + start;

@@ -228,4 +228,16 @@ __device__ __forceinline__ Choice route_with_few_registers(const Selection& sele
   return route_with_warp<LaneMap::kSmallPerLane>(selection, map, row, lane);
 }
 
+/// By the time a kernel runs again the caches have lost its code, and fetching that takes as long as routing does. So a
+/// spare warp goes through the motions while the kernel before is still at work, on row 0 of this selection. It reads
+/// only `stand_in`: any aligned memory of a float for each expert. The map must have `vectors`.
+__device__ __forceinline__ Selection rehearsal_if(bool rehearses, Selection selection, void* stand_in) {
+  if (!rehearses) return selection;
+  selection.logits.data = stand_in;
+  selection.bias.data = selection.bias.data != nullptr ? stand_in : nullptr;
+  selection.table.data = nullptr;
+  selection.token_count = nullptr;
+  return selection;
+}
+
 }  // namespace moesaic::routing

@@ -108,6 +108,31 @@ TEST(Arrangement, FitsTheWorkspaceAndSharedMemoryOfEveryCandidate) {
   }
 }
 
+TEST(Arrangement, GivesBlocksDistinctHeadStartsWithinTheFirstGemm) {
+  for (const ExpertsSpec& spec : specs()) {
+    const SlotLayout layout = SlotLayout::of(spec);
+    const MatrixLayout& matrix = layout.gemms[kFirstGemm];
+    for (const int tokens : {1, 2, 40, 512}) {
+      const Arrangement plan = arrange(spec, layout, {tokens, 2, spec.experts}, {128, 8, 1, 32, 1}, 132);
+      std::map<int, std::map<std::int64_t, int>> fetched;
+      for (int block = 0; block < plan.blocks; ++block) {
+        const auto [pair, offset, bytes] = plan.head_start.of(block);
+        ASSERT_TRUE(pair >= 0 && pair < 2 * tokens);
+        ASSERT_TRUE(bytes <= 0 || fetched[pair].emplace(offset, bytes).second);
+      }
+      ASSERT_FALSE(fetched.empty());
+      for (const auto& [pair, runs] : fetched) {
+        std::int64_t end = 0;
+        for (const auto [offset, bytes] : runs) {
+          ASSERT_TRUE(offset >= end && offset % 16 == 0 && bytes % 16 == 0) << offset << " + " << bytes;
+          end = offset + bytes;
+        }
+        ASSERT_LE(end, std::int64_t{matrix.panels} * matrix.blocks * layout.block_bytes);
+      }
+    }
+  }
+}
+
 TEST(Arrangement, KeepsDeepSeekV3OverEightRanksUnder512MiB) {
   for (const ExpertsSpec& spec : {specs()[1], specs()[2]}) {
     for (int top_k = 1; top_k <= limits::kMaxTopK; ++top_k) {
