@@ -149,7 +149,8 @@ void AllToAll::dispatch(const Plan& plan, std::span<const Tensor> fields, std::s
                              .fields = {},
                              .field_count = static_cast<int>(fields.size()),
                              .ids_field = ids_field.value_or(-1),
-                             .capacity = static_cast<int>(capacity)};
+                             .capacity = static_cast<int>(capacity),
+                             .stays_in_inbox = true};
   require(call.plan.tokens <= capacity, "there are {} tokens, but the capacity is {} a rank", call.plan.tokens,
           capacity);
   require(!ids_field || (*ids_field >= 0 && *ids_field < call.field_count), "ids_field is {}, but there are {} fields",
@@ -168,6 +169,7 @@ void AllToAll::dispatch(const Plan& plan, std::span<const Tensor> fields, std::s
     expect_disjoint("a field", field, "the inbox", whole_inbox);
     if (received[i].data != arrivals[i].data) {
       expect_disjoint("the room for a field", received[i], "the inbox without being its part of it", whole_inbox);
+      call.stays_in_inbox = false;
     }
     call.fields[i] = {parallel::Field::of(field),
                       static_cast<std::size_t>(static_cast<std::byte*>(arrivals[i].data) - memory.at(0)),

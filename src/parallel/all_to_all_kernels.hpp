@@ -44,6 +44,7 @@ struct Dispatching {
   int field_count;
   int ids_field;  ///< or -1
   int capacity;
+  bool stays_in_inbox;  ///< no field is to be copied out
 };
 
 /// The first half of `combine`. `sum_returned` is the second.

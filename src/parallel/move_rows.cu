@@ -3,6 +3,7 @@
 #include "parallel/all_to_all_kernels.hpp"
 #include "peer/link.cuh"
 #include "peer/spread.cuh"
+#include "ptx/copy.cuh"
 
 namespace moesaic::parallel {
 namespace {
@@ -58,10 +59,9 @@ struct Routes {
   int shifts[limits::kMaxRanks];  ///< from a row here to the row there
   bool open;
 
-  /// Begins the call. Once a rank has greeted, it no longer uses what the last call sent it.
-  __device__ void begin(const peer::Link& link, const PlanView& plan, PlanView::Row here, PlanView::Row there) {
-    const std::uint64_t call = peer::open_call(link);
-    ptx::wait_for_previous_kernel();
+  /// Once a rank has greeted, it no longer uses what the last call sent it.
+  __device__ void begin(const peer::Link& link, std::uint64_t call, const PlanView& plan, PlanView::Row here,
+                        PlanView::Row there) {
     if (ptx::warp() == 0) {
       peer::greet(link, call, plan.tokens);  // every block does, since any of them may be the only resident one
       peer::for_each_rank(link, [&](int rank, peer::Control& control) {
@@ -75,16 +75,41 @@ struct Routes {
       if (const bool failed = peer::fault_of(link) != 0; ptx::lane() == 0) open = !failed;
     }
     __syncthreads();
-    ptx::allow_next_kernel();
   }
 };
 
-__global__ __launch_bounds__(32 * kMaxWarps) void dispatch_kernel(const __grid_constant__ Dispatching d,
-                                                                  peer::Spread spread) {
-  __shared__ Routes routes;
-  routes.begin(d.link, d.plan, PlanView::kSentEnds, PlanView::kOwnStarts);
-  if (!routes.open) return;
+/// A warp takes its fields one after another, and would otherwise wait for memory once for each.
+__device__ __forceinline__ void prefetch_token(const Dispatching& d, int token) {
+  constexpr int kSectorBytes = 32;
+  if (ptx::lane() == 0) ptx::prefetch_to_l2(d.plan.index + token * d.plan.fan_out);
+  if (ptx::lane() == 0) ptx::prefetch_to_l2(d.plan.ranks + token * d.plan.fan_out);
+#pragma unroll 1
+  for (int i = 0; i < d.field_count; ++i) {
+    const Field& field = d.fields[i].source;
+    const int offset = kSectorBytes * ptx::lane();
+    if (offset < field.bytes) ptx::prefetch_to_l2(field.data + token * field.stride + offset);
+  }
+}
+
+__device__ __forceinline__ int received_rows(const Dispatching& d) {
+  return max(0, min(d.plan.offsets[(PlanView::kReceivedEnds + 1) * d.link.ranks - 1], d.capacity * d.link.ranks));
+}
+
+/// Marks a field's rows from `first` on as absent.
+__device__ __forceinline__ void spoil_rows(const Dispatching& d, int index, int first, int thread, int threads) {
+  const std::int64_t bytes = d.fields[index].source.bytes;
+  peer::spoil<std::byte>(d.fields[index].received + first * bytes, (d.capacity * d.link.ranks - first) * bytes, thread,
+                         threads);
+}
+
+__device__ __forceinline__ void spoil_rows(const Dispatching& d, int index, int first) {
+  spoil_rows(d, index, first, static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x),
+             static_cast<int>(gridDim.x * blockDim.x));
+}
+
+__device__ __forceinline__ void send_fields(const Dispatching& d, const peer::Spread& spread, const Routes& routes) {
   spread.for_each([&](int token, int part) {
+    if (part == spread.parts - 1) prefetch_token(d, token);
     const int entry = token * d.plan.fan_out + min(ptx::lane(), d.plan.fan_out - 1);
     const int index = d.plan.index[entry];
     const int rank = d.plan.ranks[entry];
@@ -101,11 +126,31 @@ __global__ __launch_bounds__(32 * kMaxWarps) void dispatch_kernel(const __grid_c
   });
 }
 
-/// Ends a dispatch: waits for the rows, copies them where they are wanted, and marks those that never came.
+/// Rows that stay in the inbox need no second kernel: the block that finishes last waits for the other ranks.
+__global__ __launch_bounds__(32 * kMaxWarps) void dispatch_kernel(const __grid_constant__ Dispatching d,
+                                                                  peer::Spread spread, bool shares_gpu) {
+  __shared__ Routes routes;
+  const std::uint64_t call = peer::open_call(d.link);
+  ptx::wait_for_previous_kernel();
+  routes.begin(d.link, call, d.plan, PlanView::kSentEnds, PlanView::kOwnStarts);
+  if (!d.stays_in_inbox || !shares_gpu) ptx::allow_next_kernel();
+  const int received = received_rows(d);
+  if (routes.open) send_fields(d, spread, routes);
+  if (!d.stays_in_inbox) return;
+
+  if (d.ids_field >= 0) spoil_rows(d, d.ids_field, received);
+  if (!peer::finishes_last(d.link)) return;
+  peer::raise_all_sent(d.link, peer::level(call));
+  peer::wait_for_all_sent(d.link, peer::level(call));
+  if (!peer::has_failed(d.link)) return;
+  for (int i = 0; i < d.field_count; ++i) spoil_rows(d, i, 0, ptx::lane(), 32);
+}
+
+/// Ends any other dispatch: waits for the rows, copies them where they are wanted, and marks those that never came.
 __global__ __launch_bounds__(32 * kMaxWarps) void receive_kernel(const __grid_constant__ Dispatching d,
                                                                  peer::Spread spread) {
-  const int count = peer::close_call(d.link) ? d.plan.offsets[(PlanView::kReceivedEnds + 1) * d.link.ranks - 1] : -1;
-  const int real = max(0, min(count, spread.rows));
+  const bool failed = !peer::close_call(d.link);
+  const int real = failed ? 0 : received_rows(d);
   for (int i = 0; i < d.field_count; ++i) {
     const Dispatching::Carried& field = d.fields[i];
     const std::int64_t bytes = field.source.bytes;
@@ -115,18 +160,17 @@ __global__ __launch_bounds__(32 * kMaxWarps) void receive_kernel(const __grid_co
         copy_row(inbox, row, {part, spread.parts}, ptx::lane() == 0 ? field.received + row * bytes : nullptr);
       });
     }
-    if (i != d.ids_field && count >= 0) continue;
-    for (std::int64_t at = real * bytes + blockIdx.x * blockDim.x + threadIdx.x; at < spread.rows * bytes;
-         at += gridDim.x * blockDim.x) {
-      field.received[at] = std::byte{0xFF};
-    }
+    if (i == d.ids_field || failed) spoil_rows(d, i, real);
   }
 }
 
 __global__ __launch_bounds__(32 * kMaxWarps) void return_kernel(const __grid_constant__ Returning r,
                                                                 peer::Spread spread) {
   __shared__ Routes routes;
-  routes.begin(r.link, r.plan, PlanView::kReceivedEnds, PlanView::kTheirStarts);
+  const std::uint64_t call = peer::open_call(r.link);
+  ptx::wait_for_previous_kernel();
+  routes.begin(r.link, call, r.plan, PlanView::kReceivedEnds, PlanView::kTheirStarts);
+  ptx::allow_next_kernel();
   if (!routes.open) return;
   const int count = routes.ends[r.link.ranks - 1];
   if (count > r.row_count) return peer::give_up(r.link, peer::Fault::of(peer::Fault::Kind::disagrees, r.link.rank));
@@ -156,7 +200,8 @@ void run_dispatch(const Dispatching& call, Device gpu, const Launch& launch) {
   int widest = 0;
   for (const Dispatching::Carried& field : call.fields) widest = std::max(widest, field.source.bytes);
   const peer::Spread sent = spread_of(call.plan.tokens, widest, gpu, launch);
-  launch_kernel(dispatch_kernel, sent.grid(), launch, call, sent);
+  launch_kernel(dispatch_kernel, sent.grid(), launch, call, sent, launch.max_sms.has_value());
+  if (call.stays_in_inbox) return;
   const peer::Spread received = spread_of(call.capacity * call.link.ranks, widest, gpu, launch);
   launch_kernel(receive_kernel, received.grid(), launch, call, received);
 }

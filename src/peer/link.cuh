@@ -33,13 +33,20 @@ __device__ __forceinline__ std::uint64_t join_call(const Link& link) {
   return call;
 }
 
-/// The same for a call's first kernel.
-__device__ __forceinline__ std::uint64_t open_call(const Link& link) {
-  const std::uint64_t call = join_call(link) + 1;
-  if (threadIdx.x == 0 && ptx::count_block(&link.own->started_blocks) == gridDim.x - 1) {
+/// One warp of every block of a call's first kernel does this, with one more than the block has joined, and before it
+/// lets the next kernel start.
+__device__ __forceinline__ void open_call(const Link& link, std::uint64_t call) {
+  if (ptx::lane() == 0 && (gridDim.x == 1 || ptx::count_block(&link.own->started_blocks) == gridDim.x - 1)) {
     ptx::in_system(link.own->calls).store(call, kRelaxed);
     __threadfence();
   }
+  __syncwarp();
+}
+
+/// Both steps, for all threads.
+__device__ __forceinline__ std::uint64_t open_call(const Link& link) {
+  const std::uint64_t call = join_call(link) + 1;
+  if (ptx::warp() == 0) open_call(link, call);
   __syncthreads();
   return call;
 }
@@ -124,6 +131,7 @@ __device__ __forceinline__ void wait_for_greetings(const Link& link, std::uint64
   int odd = kNobody;
   wait(link, 1, [&] {
     return find_rank(link, [&](int rank) {
+      if (rank == link.rank) return false;
       const Letter greeting = greeting_of(link, call, rank);
       if (greeting.call == call && (greeting.bits != link.signature || greeting.number > max_tokens)) odd = rank;
       return greeting.call != call;
@@ -177,6 +185,15 @@ __device__ __forceinline__ bool has_failed(const Link& link) {
   const std::uint32_t fault = fault_of(link);
   if (fault != 0) ptx::in_system(*link.report).store(fault, kRelaxed);
   return fault != 0;
+}
+
+/// For all threads of a kernel, after their writes. True in the first warp of the block that comes last.
+__device__ __forceinline__ bool finishes_last(const Link& link) {
+  __syncthreads();
+  if (ptx::warp() != 0) return false;
+  const std::uint32_t place = ptx::lane() == 0 ? ptx::count_block(&link.own->finished_blocks) : 0;
+  __syncwarp();
+  return ptx::uniform(static_cast<int>(place)) == gridDim.x - 1;
 }
 
 /// For all threads of a kernel that follows the one that sends. Returns whether all that the ranks sent is here.

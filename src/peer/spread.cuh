@@ -9,8 +9,12 @@
 
 namespace moesaic::peer {
 
-/// Deals rows out to the warps of at most one block an SM. A few rows are cut into parts and go to many small blocks,
-/// which fit beside the experts' kernel.
+inline int sms_for(Device gpu, const Launch& launch) {
+  const int all = properties_of(gpu).sm_count;
+  return std::min(launch.max_sms.value_or(all), all);
+}
+
+/// Deals rows out to the warps of at most one block an SM. A few rows are cut into parts and go to many small blocks.
 struct Spread {
   int rows;
   int parts;
@@ -20,8 +24,7 @@ struct Spread {
   /// Rows are cut until each warp has about so many `turns`.
   static Spread of(std::int64_t rows, std::int64_t max_parts, int max_warps, Device gpu, const Launch& launch,
                    int turns = 1) {
-    const std::int64_t all_sms = properties_of(gpu).sm_count;
-    const std::int64_t sms = std::min<std::int64_t>(launch.max_sms.value_or(all_sms), all_sms);
+    const std::int64_t sms = sms_for(gpu, launch);
     const auto parts =
         std::clamp<std::int64_t>(turns * sms * max_warps / std::max<std::int64_t>(rows, 1), 1, max_parts);
     const std::int64_t items = std::max<std::int64_t>(rows * parts, 1);
@@ -30,7 +33,6 @@ struct Spread {
   }
 
   [[nodiscard]] Grid grid() const { return {dim3(blocks), dim3(32 * warps)}; }
-  [[nodiscard]] bool takes_one_turn() const { return rows * parts <= blocks * warps; }
 
   /// For a count that only the device knows.
   [[nodiscard]] __device__ Spread first_rows(int count) const { return {min(count, rows), parts, blocks, warps}; }

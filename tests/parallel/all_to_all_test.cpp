@@ -152,14 +152,17 @@ TEST_P(Exchanges, RunOnTheMostRanks) {
 }
 
 TEST_P(Exchanges, NameASilentRankAndGiveNaNsP5) {
-  const Setting setting{3, 6, 2};
-  for (int steps = 0; steps < 3; ++steps) {
+  for (int round = 0; round < 6; ++round) {
+    const int steps = round / 2;
+    const Setting setting{3, 6, 2, 1, round % 2 == 1};
     StreamRanks ranks(3, {.max_tokens = kCapacity, .timeout = std::chrono::milliseconds(200)}, device());
     const auto exchanges =
         ranks.together([&](const Parallel& parallel) { return AllToAll(parallel, setting.options(), device()); });
     std::deque<Traveller> all;
     for (int rank = 0; rank < 3; ++rank) all.emplace_back(exchanges[rank], setting, 20, 2 * rank, device());
-    for (const Traveller& own : all) fill_bytes(own.out, 0, nullptr);
+    for (const Traveller& own : all) {
+      for (const Tensor& result : {Tensor(own.out), own.received[0]}) fill_bytes(result, 0, nullptr);
+    }
     ranks.run([&](int rank) {
       const Traveller& own = all[rank];
       if (rank != 2) return own.enqueue(exchanges[rank], ranks.launch(rank));
@@ -169,6 +172,8 @@ TEST_P(Exchanges, NameASilentRankAndGiveNaNsP5) {
     for (const int rank : {0, 1}) {
       EXPECT_EQ(ranks.parallels[rank].failure().value_or(Failure{}).rank, 2) << "after " << steps << " steps";
       EXPECT_THAT(to_floats(all[rank].out), ::testing::Each(::testing::IsNan()));
+      EXPECT_EQ(std::ranges::all_of(to_floats(all[rank].received[0]), [](float v) { return std::isnan(v); }),
+                steps < 2);
     }
   }
 }
