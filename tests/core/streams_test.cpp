@@ -271,6 +271,22 @@ TEST_P(Large, WeightsPastTwoToThe32G2) {
   }
 }
 
+TEST_P(Large, TwoGpusEachRunTheirOwnTensorsWhileTheOtherIsCurrentA6) {
+  if (gpu_count() < 2 || !properties_of(Device::cuda(0)).is_hopper() || !properties_of(Device::cuda(1)).is_hopper())
+    GTEST_SKIP() << "no second Hopper GPU";
+  const Layer layer({.mode = kFp8Block});
+  for (const int tokens : {3, 2000}) {
+    const Batch batch = Batch::random(layer.config, tokens, 2);
+    for (const int index : {0, 1}) {
+      const DeviceGuard other(Device::cuda(1 - index));
+      EXPECT_TRUE(matches(run(layer.on(Device::cuda(index)), batch), reference(layer, batch), layer.config));
+      int current = -1;
+      check_cuda(cudaGetDevice(&current), "ask for the current GPU");
+      EXPECT_EQ(current, 1 - index);
+    }
+  }
+}
+
 TEST_P(Large, TooLittleGpuMemoryIsNamedAndLosesNothing) {
   const Layer layer({.mode = kFp8Block});
   const Experts experts = layer.on(device());

@@ -1,9 +1,11 @@
 // Launches every kernel of the experts and of the exchanges on little data and few SMs, which compute-sanitizer's
 // slower tools need. The other tests hold the results against a reference; here they need only agree.
 
+#include "base/jobs.hpp"
 #include "core/layers.hpp"
 #include "hopper/planning.hpp"
 #include "moesaic/all_to_all.hpp"
+#include "parallel/jobs.hpp"
 #include "parallel/model.hpp"
 #include "parallel/threads.hpp"
 
@@ -76,9 +78,32 @@ TEST_P(Tour, OfTheExchanges) {
   const Guarded rows(DType::bf16, device(), {8, 32});
   const Guarded out(DType::bf16, device(), {5, 32});
   exchange.prepare(on_device(filled(3, DType::i32, {5, 2})), {index, ranks, offsets});
-  exchange.dispatch({index, ranks, offsets}, std::array<Tensor, 1>{x}, std::array<Tensor, 1>{rows});
-  exchange.combine({index, ranks, offsets}, rows, out);
-  EXPECT_TRUE(same_bits(out, x));
+  const std::array<Tensor, 1> fields{x};
+  for (const Tensor& received : {Tensor(rows), exchange.inbox(fields, 8)[0]}) {
+    exchange.dispatch({index, ranks, offsets}, fields, {&received, 1}, 0);
+    exchange.combine({index, ranks, offsets}, received, out);
+    EXPECT_TRUE(same_bits(out, x));
+  }
+}
+
+TEST_P(Tour, OfATransportsDeadline) {
+  parallel::RoundNotes start{};
+  const Buffer notes = on_device(Tensor::of(&start, DType::u8, Device::cpu(), {sizeof(start)}));
+  const Buffer words = on_device(filled(0, DType::i64, {2}));
+  const Buffer fault = on_device(filled(0, DType::i32, {1}));
+  auto* const word = static_cast<std::uint32_t*>(fault.data);
+  for (std::uint32_t* const leaving : {static_cast<std::uint32_t*>(nullptr), word}) {
+    run_job(parallel::NoteStep{2, static_cast<parallel::RoundNotes*>(notes.data),
+                               static_cast<std::int64_t*>(words.data), 0b10, 7, leaving},
+            device(), nullptr);
+  }
+  EXPECT_EQ(to_integers(fault)[0], peer::Fault::of(peer::Fault::Kind::disagrees, 1));
+
+  const Guarded out(DType::bf16, device(), {3, 32});
+  fill_bytes(out, 0, nullptr);
+  run_job(parallel::SpoilIfFailed{3, word, static_cast<std::byte*>(out.data), 64, 3, 64}, device(), nullptr);
+  EXPECT_THAT(to_floats(out), ::testing::Each(::testing::IsNan()));
+  EXPECT_TRUE(out.guards_intact());
 }
 
 }  // namespace
