@@ -123,7 +123,7 @@ TEST(Arrangement, GivesBlocksDistinctHeadStartsWithinTheFirstGemm) {
       ASSERT_FALSE(fetched.empty());
       for (const auto& [pair, runs] : fetched) {
         std::int64_t end = 0;
-        for (const auto [offset, bytes] : runs) {
+        for (const auto& [offset, bytes] : runs) {
           ASSERT_TRUE(offset >= end && offset % 16 == 0 && bytes % 16 == 0) << offset << " + " << bytes;
           end = offset + bytes;
         }
