@@ -202,6 +202,28 @@ TEST_P(Fused, ExpertsStartBeforeTheOtherRanksHaveSentP4) {
   }
 }
 
+TEST_P(Fused, ExpertsWaitForRowsThatComeLongAfterTheirChoicesP4) {
+  constexpr int kTokens = 128;
+  const Layer layer({.hidden = 8192});
+  const Block block{.router = {.top_k = 2}, .experts = layer.on(device())};
+  const StreamRanks ranks(1, {.max_tokens = kTokens}, device());
+  const ParallelBlock fused = ranks.parallels[0].adopt(block);
+  const Buffer logits = on_device(Random(1).normal(DType::fp32, {kTokens, layer.config.experts}));
+  const Guarded out(DType::bf16, device(), {kTokens, layer.config.hidden});
+  const Guarded expected(DType::bf16, device(), {kTokens, layer.config.hidden});
+  // Rows in host memory take the sender tens of microseconds.
+  const std::shared_ptr<void> far = allocate_pinned(out.bytes());
+  const Tensor x = Tensor::of(far.get(), DType::bf16, device(), out.sizes());
+  for (int round = 0; round < 5; ++round) {
+    const Buffer rows = Batch::random(layer.config, kTokens, 2, round).x;
+    block.forward({.x = on_device(rows), .logits = logits}, expected,
+                  Workspace(device(), block.workspace_bytes(kTokens)));
+    copy(rows, Tensor::of(far.get(), DType::bf16, Device::cpu(), out.sizes()));
+    fused.forward({.x = x, .logits = logits}, out, {}, {.schedule = Schedule{128, 16, 1, 32, 1}});
+    ASSERT_TRUE(same_bits(out, expected)) << "round " << round;
+  }
+}
+
 TEST_P(Fused, TakesMemoryThatTheCallerMapped) {
   const SplitModel model(kBf16, device());
   StreamRanks ranks(2, {.max_tokens = 8}, device());
