@@ -204,7 +204,7 @@ TEST_P(Fused, ExpertsStartBeforeTheOtherRanksHaveSentP4) {
 
 TEST_P(Fused, ExpertsWaitForRowsThatComeLongAfterTheirChoicesP4) {
   constexpr int kTokens = 128;
-  const Layer layer({.hidden = 8192});
+  const Layer layer({.hidden = 8192, .options = {.total_experts = 4}});
   const Block block{.router = {.top_k = 2}, .experts = layer.on(device())};
   const StreamRanks ranks(1, {.max_tokens = kTokens}, device());
   const ParallelBlock fused = ranks.parallels[0].adopt(block);
