@@ -179,7 +179,7 @@ Arrangement arrange(const ExpertsSpec& spec, const SlotLayout& layout, const Cal
   if (schedule.tile_rows < kPanelRows) {
     const Load load = Load::of(spec, shape.tokens, shape.choices);
     for (const Gemm gemm : {kFirstGemm, kSecondGemm})
-      result.by_cell[gemm] = goes_by_cell(load, layout.gemms[gemm], result.blocks);
+      result.by_cell[gemm] = goes_by_cell(load, layout, gemm, result.blocks);
   }
   result.local_sort = !wide && shape.pairs() <= kMaxLocalPairs;
   if (result.local_sort) result.head_start = head_start(layout, shape.pairs(), schedule.blocks_per_sm);

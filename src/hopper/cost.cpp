@@ -61,8 +61,9 @@ Load Load::of(const ExpertsSpec& spec, int tokens, int top_k) {
           std::max(1.0, spec.experts * (1 - std::pow(1 - chance, tokens)))};
 }
 
-bool goes_by_cell(const Load& load, const MatrixLayout& matrix, int blocks) {
-  return load.experts * matrix.panels <= 0.7 * blocks;
+bool goes_by_cell(const Load& load, const SlotLayout& layout, Gemm gemm, int blocks) {
+  // Only decoding is slow enough to be worth a second wave of tasks.
+  return load.experts * layout.gemms[gemm].panels <= (layout.in_registers ? 0.7 : 0.5) * blocks;
 }
 
 CostModel::CostModel(const Workload& workload)
@@ -88,8 +89,7 @@ Schedule CostModel::sized(int tile_rows, int tile_width, int blocks_per_sm) cons
 }
 
 bool CostModel::has_cell_tasks(int blocks) const {
-  return std::ranges::any_of(layout_.gemms,
-                             [&](const MatrixLayout& gemm) { return goes_by_cell(load_, gemm, blocks); });
+  return goes_by_cell(load_, layout_, kFirstGemm, blocks) || goes_by_cell(load_, layout_, kSecondGemm, blocks);
 }
 
 CostModel::Tiles CostModel::tiles(const Schedule& schedule) const {
@@ -124,7 +124,7 @@ double CostModel::gemm_microseconds(const Schedule& schedule, Tiles tiles, Gemm 
   const Geometry geometry = geometry_of(layout_, schedule);
   const MatrixLayout& matrix = layout_.gemms[gemm];
   const int teams = workload_.gpu.sm_count * schedule.blocks_per_sm / geometry.team_for(schedule.tile_width);
-  const bool by_cell = schedule.tile_rows < kPanelRows && goes_by_cell(load_, matrix, teams);
+  const bool by_cell = schedule.tile_rows < kPanelRows && goes_by_cell(load_, layout_, gemm, teams);
   const double row_tiles = tiles.count * (by_cell ? 2 * matrix.panels : ceil_div(matrix.panels, geometry.consumers));
   const double each = (matrix.blocks * block_clocks(schedule, tiles.width, by_cell) + kRowTileClocks) / kClocksPerUs;
 

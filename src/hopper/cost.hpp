@@ -15,7 +15,7 @@ struct Load {
 
 /// Whether a GEMM of a schedule with 64-row tiles goes cell by cell. That doubles its tasks and their overhead, so it
 /// is only for one that would leave blocks idle.
-bool goes_by_cell(const Load& load, const MatrixLayout& matrix, int blocks);
+bool goes_by_cell(const Load& load, const SlotLayout& layout, Gemm gemm, int blocks);
 
 /// Predicts the time of one workload's schedules, well enough to rank them. docs/tuning.md describes it.
 class CostModel {

@@ -20,6 +20,8 @@ TEST(CostModel, ChoosesWiderBlocksAsExpertsGetMoreTokens) {
 TEST(CostModel, SplitsPanelsOnlyWhereSmsWouldIdle) {
   EXPECT_EQ(default_schedule({kThinFourBit, 1, 8}).tile_rows, 64);
   EXPECT_EQ(default_schedule({kThinFourBit, 1, 8, {.sm_count = 16}}).tile_rows, 128);
+  EXPECT_EQ(default_schedule({kSmallExperts, 1, 5}).tile_rows, 64) << "120 cells take one wave";
+  EXPECT_EQ(default_schedule({kSmallExperts, 1, 7}).tile_rows, 128) << "168 would take two";
 }
 
 TEST(CostModel, CountsOnlyTheExpertsThatAreHere) {
