@@ -22,6 +22,7 @@ std::vector<Launch> launches_for(const ExpertsSpec& spec) {
   for (const Schedule schedule : {Schedule{64, 8, 1, 1, 1}, {128, 16, 1, 32, 1}, {256, 64, 1, 32, 2}, paired}) {
     launches.push_back({.schedule = schedule, .max_sms = kSms});
   }
+  launches[0].max_sms = 3 * kSms;  // or no block would idle, and so no GEMM would go by cell
   return launches;
 }
 
